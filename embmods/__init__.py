@@ -1,0 +1,24 @@
+"""Fast PyTorch modules for the work around embedding lookups."""
+
+from embmods import functional
+from embmods._native import library_path
+from embmods.combine import TBEInputCombiner
+from embmods.memory import cached_bytes, empty_cache, set_cache_limit
+from embmods.permute import PermutePooledEmbeddings
+from embmods.regroup import RegroupPooledEmbeddings
+from embmods.select import GroupedIndexSelect, GroupedIndexSelectCat
+from embmods.slice import SliceScatter
+
+__all__ = [
+    "GroupedIndexSelect",
+    "GroupedIndexSelectCat",
+    "PermutePooledEmbeddings",
+    "RegroupPooledEmbeddings",
+    "SliceScatter",
+    "TBEInputCombiner",
+    "cached_bytes",
+    "empty_cache",
+    "functional",
+    "library_path",
+    "set_cache_limit",
+]

@@ -1,0 +1,20 @@
+"""The functions behind the modules."""
+
+from embmods.functional.combine import combine_tbe_inputs
+from embmods.functional.permute import permute_pooled_embeddings
+from embmods.functional.regroup import plan_regroup, regroup_by_plan, regroup_pooled_embeddings
+from embmods.functional.select import grouped_index_select, grouped_index_select_cat
+from embmods.functional.slice import plan_slices, slice_scatter, slice_scatter_by_plan
+
+__all__ = [
+    "combine_tbe_inputs",
+    "grouped_index_select",
+    "grouped_index_select_cat",
+    "permute_pooled_embeddings",
+    "plan_regroup",
+    "plan_slices",
+    "regroup_by_plan",
+    "regroup_pooled_embeddings",
+    "slice_scatter",
+    "slice_scatter_by_plan",
+]
