@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch.jit._builtins import _register_builtin
 
-from embmods import _native
+from embmods import _native, _shapes
 
 _native.load()
+_shapes.register()
 
 
 def operator(name: str) -> Callable[..., Any]:

@@ -1,0 +1,200 @@
+#include "copy/planner.h"
+
+#include "runtime/checks.h"
+#include "runtime/launch.h"
+#include "runtime/output.h"
+
+namespace embmods {
+namespace {
+
+// A plan runs early once it is this long, which bounds its memory.
+constexpr int64_t kMaxPlanEntries = 1 << 16;
+// Work is shared out by rows, so a run longer than this is cut into rows.
+constexpr int64_t kLongRun = 1 << 14;
+
+struct Axis {
+  int64_t size;
+  int64_t dim;  // The dimension whose strides step along it; -1 if there is none.
+};
+
+}  // namespace
+
+bool kernels_convert(ScalarType from, ScalarType to) {
+  return from == to || (is_float(from) && is_float(to));
+}
+
+ScalarType summable(ScalarType dtype) {
+  TORCH_CHECK_TYPE(at::isFloatingType(dtype) || at::isComplexType(dtype), "cannot sum ",
+                   spelled(dtype), ", expected a floating dtype");
+  return at::isComplexType(dtype) || is_float(dtype) ? dtype : at::kFloat;
+}
+
+Tensor with_dense_rows(const Tensor& tensor, int64_t first_dense) {
+  bool dense = true;
+  for (int64_t d = tensor.dim() - 1, expected = 1; d >= first_dense; --d) {
+    dense &= tensor.sizes()[d] == 1 || tensor.strides()[d] == expected;
+    expected *= tensor.sizes()[d];
+  }
+  if (dense || tensor.numel() == 0) return tensor;
+  Tensor distinct = tensor;
+  for (int64_t d = 0; d < first_dense; ++d) {
+    if (tensor.strides()[d] == 0) distinct = distinct.narrow(d, 0, 1);
+  }
+  return distinct.contiguous().expand(tensor.sizes());
+}
+
+CopyPlanner::CopyPlanner(at::Device device, int64_t expected_segments) : device_(device) {
+  plan_.segments.reserve(expected_segments);
+  plan_.terms.reserve(expected_segments);
+}
+
+void CopyPlanner::add(const Window& target, c10::ArrayRef<Window> terms, IntArrayRef shape) {
+  for (int64_t size : shape) {
+    if (size == 0) return;
+  }
+  if (length(terms) > kMaxTerms) return add_folded(target, terms, shape);
+  add_segments(target, terms, shape, {}, 0);
+}
+
+// Rows of no width are planned too, so that their indices are checked.
+void CopyPlanner::add_indexed(const Window& target, const Window& source, IntArrayRef shape,
+                              Ints index, int64_t source_rows) {
+  if (shape[0] == 0) return;
+  const bool empty = std::find(shape.begin(), shape.end(), 0) != shape.end();
+  if (!empty) return add_segments(target, source, shape, index, source_rows);
+  plan_.segments.push_back(
+      {nullptr, shape[0], 1, 0, 0, 0, index, source_rows, 0, 0, Dtype::byte, false});
+}
+
+void CopyPlanner::add_segments(const Window& target, c10::ArrayRef<Window> terms, IntArrayRef shape,
+                               Ints index, int64_t source_rows) {
+  const auto all_windows = [&](auto holds) {
+    return holds(target) && std::all_of(terms.begin(), terms.end(), holds);
+  };
+  // From the inside out: take dimensions into the run while it stays contiguous, then into axes.
+  int64_t width = 1;
+  c10::SmallVector<Axis, 6> axes;
+  for (int64_t d = length(shape) - 1; d >= (index.data ? 1 : 0); --d) {
+    if (shape[d] == 1) continue;
+    if (axes.empty() && all_windows([&](const Window& w) { return w.strides[d] == width; })) {
+      width *= shape[d];
+    } else if (!axes.empty() && all_windows([&](const Window& w) {
+                 return w.strides[d] == w.strides[axes.back().dim] * axes.back().size;
+               })) {
+      axes.back().size *= shape[d];
+    } else {
+      axes.push_back({shape[d], d});
+    }
+  }
+  const Axis rows = index.data     ? Axis{shape[0], 0}
+                    : axes.empty() ? Axis{1, -1}
+                                   : axes.pop_back_val();
+  // The longest axis that is left becomes the blocks. Any others multiply the segments.
+  Axis blocks{1, -1};
+  int64_t repeats = 1;
+  if (!axes.empty()) {
+    const auto longest =
+        std::max_element(axes.begin(), axes.end(), [](Axis a, Axis b) { return a.size < b.size; });
+    blocks = *longest;
+    axes.erase(longest);
+    for (Axis axis : axes) repeats *= axis.size;
+  }
+
+  const bool only_moves = terms.empty() || (terms.size() == 1 && terms[0].dtype == target.dtype);
+  const auto dtype_of = [&](const Window& w) {
+    return only_moves ? Dtype::byte : kernel_dtype(c10::toRealValueType(w.dtype));
+  };
+  // A complex element counts as two real ones.
+  width *= only_moves ? c10::elementSize(target.dtype) : at::isComplexType(target.dtype) ? 2 : 1;
+  const bool sums_in_double =
+      !all_windows([&](const Window& w) { return dtype_of(w) != Dtype::float64; });
+
+  for (int64_t repeat = 0; repeat < repeats; ++repeat) {
+    const auto locate = [&](const Window& w) {
+      const auto element = static_cast<int64_t>(c10::elementSize(w.dtype));
+      const auto stride = [&](Axis axis) {
+        return axis.dim < 0 ? 0 : w.strides[axis.dim] * element;
+      };
+      const char* data = w.data;
+      int64_t rest = repeat;
+      for (Axis axis : axes) {
+        data += rest % axis.size * stride(axis);
+        rest /= axis.size;
+      }
+      return Term{data, stride(rows), stride(blocks), dtype_of(w)};
+    };
+    const Term to = locate(target);
+    plan_.segments.push_back({const_cast<char*>(to.data), rows.size, blocks.size, width,
+                              to.row_stride, to.block_stride, index, source_rows,
+                              static_cast<int32_t>(plan_.terms.size()),
+                              static_cast<int32_t>(terms.size()), to.dtype, sums_in_double});
+    for (const Window& term : terms) plan_.terms.push_back(locate(term));
+    merge_last_segment();
+    if (length(plan_.segments) + length(plan_.terms) > kMaxPlanEntries) ok_ = run();
+  }
+}
+
+// Sums the terms in groups into temporaries, which lose no precision, and then sums those.
+void CopyPlanner::add_folded(const Window& target, c10::ArrayRef<Window> terms, IntArrayRef shape) {
+  ScalarType dtype = promoted(at::kFloat, target.dtype);
+  for (const Window& term : terms) dtype = promoted(dtype, term.dtype);
+  if (!partial_sums_) partial_sums_ = std::make_unique<CopyPlanner>(device_, 0);
+  const int64_t group = std::max(kMaxTerms, divide_up(length(terms), kMaxTerms));
+  std::vector<Window> sums;
+  for (int64_t first = 0; first < length(terms); first += group) {
+    sums.push_back(
+        Window::writing(keep(new_output(c10::fromIntArrayRefSlow(shape), dtype, device_))));
+    partial_sums_->add(sums.back(), terms.slice(first, std::min(group, length(terms) - first)),
+                       shape);
+  }
+  add_segments(target, sums, shape, {}, 0);
+}
+
+void CopyPlanner::merge_last_segment() {
+  if (plan_.segments.size() < 2) return;
+  const Segment& next = plan_.segments.back();
+  Segment& last = plan_.segments.end()[-2];
+  const auto continues = [&](const auto& a, const auto& b) {
+    return a.data + last.width * size_of(a.dtype) == b.data && a.dtype == b.dtype &&
+           a.row_stride == b.row_stride && a.block_stride == b.block_stride;
+  };
+  if (last.index.data || next.index.data || last.num_terms != next.num_terms) return;
+  for (int32_t t = 0; t < last.num_terms; ++t) {
+    if (!continues(plan_.terms[last.first_term + t], plan_.terms[next.first_term + t])) return;
+  }
+  if (last.rows != next.rows || last.blocks != next.blocks || !continues(last, next)) return;
+  last.width += next.width;
+  plan_.terms.resize(next.first_term);
+  plan_.segments.pop_back();
+}
+
+void CopyPlanner::cut_long_runs() {
+  for (size_t s = 0, count = plan_.segments.size(); s < count; ++s) {
+    Segment& head = plan_.segments[s];
+    if (head.width < 2 * kLongRun || head.rows > 1 || head.blocks > 1 || head.index.data) continue;
+    Segment tail = head;
+    head.rows = head.width / kLongRun;
+    head.width = kLongRun;
+    head.row_stride = kLongRun * size_of(head.dtype);
+    tail.width %= kLongRun;
+    tail.data += head.rows * head.row_stride;
+    tail.first_term = static_cast<int32_t>(plan_.terms.size());
+    for (int32_t t = 0; t < head.num_terms; ++t) {
+      Term& term = plan_.terms[head.first_term + t];
+      term.row_stride = kLongRun * size_of(term.dtype);
+      plan_.terms.push_back({term.data + head.rows * term.row_stride, 0, 0, term.dtype});
+    }
+    if (tail.width > 0) plan_.segments.push_back(tail);
+  }
+}
+
+bool CopyPlanner::run() {
+  if (partial_sums_) ok_ &= partial_sums_->run();
+  cut_long_runs();
+  ok_ &= launch(plan_, device_);
+  plan_.segments.clear();
+  plan_.terms.clear();
+  return ok_;
+}
+
+}  // namespace embmods

@@ -1,0 +1,136 @@
+// Argument checks. They take symbolic sizes, so real and shape-only calls share them.
+#pragma once
+
+#include "runtime/torch.h"
+
+namespace embmods {
+
+// An argument, or an entry of a list argument, as messages name it.
+struct Name {
+  Name(const char* argument, int64_t position = -1) : argument(argument), position(position) {}
+  const char* argument;
+  int64_t position;
+};
+
+inline std::ostream& operator<<(std::ostream& out, Name name) {
+  out << name.argument;
+  return name.position < 0 ? out : out << '[' << name.position << ']';
+}
+
+// A dtype as Python spells it.
+inline std::string spelled(ScalarType dtype) {
+  return c10::str("torch.", c10::getDtypeNames(dtype).first);
+}
+
+// On sizes that tracing does not know yet, these three defer the check to run time.
+inline bool same_size(const SymInt& a, const SymInt& b) {
+  if (!a.is_heap_allocated() && !b.is_heap_allocated()) return a == b;
+  return a.sym_eq(b).expect_true(__FILE__, __LINE__);
+}
+
+inline bool at_most(const SymInt& a, const SymInt& b) {
+  if (!a.is_heap_allocated() && !b.is_heap_allocated()) return a <= b;
+  return a.sym_le(b).expect_true(__FILE__, __LINE__);
+}
+
+inline bool same_shape(SymIntArrayRef a, SymIntArrayRef b) {
+  return std::equal(a.begin(), a.end(), b.begin(), b.end(), same_size);
+}
+
+// No tensor is longer, and sums of a few such sizes stay far from overflow.
+constexpr int64_t kMaxSize = int64_t{1} << 56;
+
+// For a size given as an argument, or a running sum of sizes.
+inline void check_size(const SymInt& size, Name name) {
+  if (size.is_symbolic()) return;
+  TORCH_CHECK_VALUE(size >= 0 && size <= kMaxSize, name, " is ", size,
+                    ", expected a size from 0 to 2**56");
+}
+
+// For two sizes that check_size has passed.
+inline SymInt checked_product(const SymInt& a, const SymInt& b) {
+  TORCH_CHECK_VALUE(a.is_symbolic() || b.is_symbolic() || b == 0 || a <= kMaxSize / b, a, " x ", b,
+                    " elements are too many, expected at most 2**56");
+  return a * b;
+}
+
+inline void check_count(int64_t count, const char* name, int64_t expected, const char* other) {
+  TORCH_CHECK_VALUE(count == expected, name, " has ", count, " entries, expected ", expected,
+                    ", as ", other, " has");
+}
+
+// For a flat list that `counts` cuts into parts.
+inline void check_parts(IntArrayRef counts, const char* name, int64_t total, const char* whole) {
+  int64_t sum = 0;
+  for (int64_t i = 0; i < length(counts); ++i) {
+    TORCH_CHECK_VALUE(counts[i] >= 0 && counts[i] <= total, Name(name, i), " is ", counts[i],
+                      ", expected 0 to ", total, ", the length of ", whole);
+    sum += counts[i];
+  }
+  TORCH_CHECK_VALUE(sum == total, name, " sums to ", sum, ", expected ", total, ", the length of ",
+                    whole);
+}
+
+inline void check_rank(const Tensor& tensor, Name name, int64_t rank) {
+  TORCH_CHECK_VALUE(tensor.dim() == rank, name, " has ", tensor.dim(), " dimensions, expected ",
+                    rank);
+}
+
+inline int64_t checked_dim(int64_t dim, Name name, int64_t rank) {
+  TORCH_CHECK_INDEX(dim >= -rank && dim < rank, name, " is ", dim, ", expected one in [", -rank,
+                    ", ", rank, ") for tensors of ", rank, " dimensions");
+  return dim < 0 ? dim + rank : dim;
+}
+
+inline bool is_float(ScalarType dtype) {
+  return dtype == at::kFloat || dtype == at::kBFloat16 || dtype == at::kHalf ||
+         dtype == at::kDouble;
+}
+
+// Checks the tensors of one call, which must be ordinary ones on the device of the first.
+class Arguments {
+ public:
+  void check(const Tensor& tensor, Name name) {
+    TORCH_CHECK_TYPE(tensor.defined(), name, " is None, expected a tensor");
+    TORCH_CHECK_TYPE(
+        tensor.layout() == at::kStrided && !tensor.is_quantized() && !tensor.is_nested(), name,
+        " is a sparse, nested or quantized tensor, expected a dense one");
+    if (!device_) {
+      device_ = tensor.device();
+      first_ = name;
+    }
+    TORCH_CHECK_VALUE(tensor.device() == *device_, name, " is on ", tensor.device(), ", expected ",
+                      *device_, ", where ", first_, " is");
+  }
+
+  void check_ints(const Tensor& tensor, Name name) {
+    check(tensor, name);
+    TORCH_CHECK_TYPE(tensor.scalar_type() == at::kLong || tensor.scalar_type() == at::kInt, name,
+                     " is ", spelled(tensor.scalar_type()),
+                     ", expected torch.int32 or torch.int64");
+  }
+
+  void check_int_list(const Tensor& tensor, Name name) {
+    check_ints(tensor, name);
+    check_rank(tensor, name, 1);
+  }
+
+  void check_floats(const Tensor& tensor, Name name) {
+    check(tensor, name);
+    TORCH_CHECK_TYPE(is_float(tensor.scalar_type()), name, " is ", spelled(tensor.scalar_type()),
+                     ", expected float16, bfloat16, float32 or float64");
+  }
+
+  at::Device device() const { return device_.value_or(at::kCPU); }
+
+ private:
+  std::optional<at::Device> device_;
+  Name first_{""};
+};
+
+// The dtype that torch.cat gives. `Undefined` starts a running promotion.
+inline ScalarType promoted(ScalarType so_far, ScalarType next) {
+  return so_far == next || so_far == ScalarType::Undefined ? next : c10::promoteTypes(so_far, next);
+}
+
+}  // namespace embmods
