@@ -2,6 +2,8 @@
 
 from embmods import functional
 from embmods._native import library_path
+from embmods.calibration.module import HistogramBinningCalibration
+from embmods.calibration.plot import plot_reliability
 from embmods.combine import TBEInputCombiner
 from embmods.memory import cached_bytes, empty_cache, set_cache_limit
 from embmods.permute import PermutePooledEmbeddings
@@ -12,6 +14,7 @@ from embmods.slice import SliceScatter
 __all__ = [
     "GroupedIndexSelect",
     "GroupedIndexSelectCat",
+    "HistogramBinningCalibration",
     "PermutePooledEmbeddings",
     "RegroupPooledEmbeddings",
     "SliceScatter",
@@ -20,5 +23,6 @@ __all__ = [
     "empty_cache",
     "functional",
     "library_path",
+    "plot_reliability",
     "set_cache_limit",
 ]

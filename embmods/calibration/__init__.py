@@ -1,0 +1,1 @@
+"""Calibration: the module, the fit of its default rule, and the reliability plot."""
