@@ -5,6 +5,7 @@ from embmods._native import library_path
 from embmods.calibration.module import HistogramBinningCalibration
 from embmods.calibration.plot import plot_reliability
 from embmods.combine import TBEInputCombiner
+from embmods.fusion import fuse
 from embmods.memory import cached_bytes, empty_cache, set_cache_limit
 from embmods.permute import PermutePooledEmbeddings
 from embmods.regroup import RegroupPooledEmbeddings
@@ -22,6 +23,7 @@ __all__ = [
     "cached_bytes",
     "empty_cache",
     "functional",
+    "fuse",
     "library_path",
     "plot_reliability",
     "set_cache_limit",

@@ -1,0 +1,87 @@
+"""Follows the lines of ``forward`` as they run, to notice what no proxy is told about.
+
+``mask is None``, ``isinstance(x, Tensor)``, ``with torch.no_grad()`` and the like run once during
+tracing and leave nothing in the graph, so the stock tracer gets them wrong without a word.
+"""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+
+from embmods.fusion.tracing.bytecode import Check, find_checks
+
+_UNRECORDED_CALLS = {
+    torch.no_grad.__enter__.__code__: "uses torch.no_grad",
+    torch.enable_grad.__enter__.__code__: "uses torch.enable_grad",
+    torch.set_grad_enabled.__init__.__code__: "uses torch.set_grad_enabled",
+    torch.inference_mode.__enter__.__code__: "uses torch.inference_mode",
+    torch.autocast.__enter__.__code__: "uses torch.autocast",
+    torch.manual_seed.__code__: "seeds the random generator",
+    torch.autograd.Function.apply.__code__: "calls a torch.autograd.Function",
+}
+
+
+class Watcher:
+    """Calls ``object_to(reason)`` while the offending line runs, and knows that line."""
+
+    def __init__(self, object_to: Callable[[str], None]) -> None:
+        self._object_to = object_to
+        self._checks: dict[CodeType, dict[int, list[Check]]] = {}
+        self._frames: list[FrameType] = []
+        self._error: BaseException | None = None
+        self.location_of_error = ""
+
+    @property
+    def location(self) -> str:
+        if not self._frames:
+            return ""
+        frame = self._frames[-1]
+        return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+
+    @property
+    def line_is_checked(self) -> bool:
+        return any(f.f_lineno in self._checks[f.f_code] for f in self._frames[-1:])
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        previous = sys.gettrace()
+        sys.settrace(self._on_call)
+        try:
+            yield
+        finally:
+            sys.settrace(previous)
+            self._error = None
+
+    def _on_call(self, frame: FrameType, event: str, arg: Any) -> Any:
+        name = frame.f_globals.get("__name__", "")
+        if _is_model_code(name):
+            if frame.f_code not in self._checks:
+                self._checks[frame.f_code] = find_checks(frame)
+            self._frames.append(frame)
+            return self._on_line
+        if frame.f_code in _UNRECORDED_CALLS:
+            self._object_to(_UNRECORDED_CALLS[frame.f_code])
+        return None
+
+    def _on_line(self, frame: FrameType, event: str, arg: Any) -> Any:
+        for check in self._checks[frame.f_code].get(frame.f_lineno, ()):
+            if reason := check(frame.f_locals):
+                self._object_to(reason)
+        if event == "exception" and arg[1] is not self._error:
+            self._error, self.location_of_error = arg[1], self.location
+        if event == "return":
+            self._frames.pop()
+        return self._on_line
+
+
+def _is_model_code(module_name: str) -> bool:
+    package = module_name.partition(".")[0]
+    if package == "torch":
+        is_layer = module_name.startswith("torch.nn.modules.")
+        return is_layer and not module_name.endswith((".module", ".container"))
+    return package not in sys.stdlib_module_names and not module_name.startswith("embmods.fusion")
