@@ -1,0 +1,1 @@
+"""The parts of train_dlrm.py: its data, its model and its report."""

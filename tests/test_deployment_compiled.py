@@ -1,0 +1,58 @@
+"""Every module and operator under torch.compile and AOTInductor."""
+
+import pytest
+import torch
+from deployment_cases import CASES, STORABLE, Together
+from deployment_inputs import SIZES, assert_same, dynamic_shapes, gradients, make_inputs
+
+
+def compile_and_run(model, backend):
+    """Return the inputs and results at each size. A second compilation is an error."""
+    torch.compiler.reset()
+    compiled = torch.compile(model, fullgraph=True, backend=backend)
+    runs = []
+    for size in SIZES:
+        x = make_inputs(size, requires_grad=True)
+        for name, free in dynamic_shapes()[0].items():
+            if free:
+                torch._dynamo.mark_dynamic(x[name], 0)
+        with torch.compiler.set_stance("fail_on_recompile" if runs else "default"):
+            runs.append((x, compiled(x)))
+    return runs
+
+
+@pytest.fixture(
+    scope="module", params=["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+)
+def compiled_runs(request):
+    # Each case differentiates its own results, so the graph must keep its saved tensors.
+    with torch._functorch.config.patch(donated_buffer=False):
+        yield compile_and_run(Together(CASES), request.param)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_compile(compiled_runs, name):
+    case = CASES[name]()
+    for x, results in compiled_runs:
+        actual, expected = results[name], case(x)
+        assert_same(actual, expected)
+        assert_same(gradients(actual, x), gradients(expected, x))
+
+
+@pytest.fixture(scope="module")
+def packaged(tmp_path_factory):
+    program = torch.export.export(
+        Together(STORABLE), (make_inputs(),), dynamic_shapes=dynamic_shapes()
+    )
+    path = str(tmp_path_factory.mktemp("aoti") / "cases.pt2")
+    torch._inductor.aoti_compile_and_package(program, package_path=path)
+    return torch._inductor.aoti_load_package(path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", STORABLE)
+def test_aot_inductor(packaged, name):
+    case = CASES[name]()
+    for size in SIZES:
+        x = make_inputs(size)
+        assert_same(packaged(x)[name], case(x))
