@@ -1,5 +1,8 @@
 """Fast PyTorch modules for the work around embedding lookups."""
 
+import importlib
+from types import ModuleType
+
 from embmods import functional
 from embmods._native import library_path
 from embmods.calibration.module import HistogramBinningCalibration
@@ -28,3 +31,10 @@ __all__ = [
     "plot_reliability",
     "set_cache_limit",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    # On first use only: importing torchrec takes seconds, and it may not be installed.
+    if name == "torchrec":
+        return importlib.import_module("embmods.torchrec")
+    raise AttributeError(f"module 'embmods' has no attribute {name!r}")
