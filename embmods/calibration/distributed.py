@@ -45,7 +45,9 @@ class UnsharedCounts:
     def move_to(self, device: torch.device) -> None:
         self._tally = Tally(*(sums.to(device) for sums in self._tally))
 
-    def merge_into(self, visible: Tally, signature: Tensor, group: "dist.ProcessGroup | None") -> None:
+    def merge_into(
+        self, visible: Tally, signature: Tensor, group: "dist.ProcessGroup | None"
+    ) -> None:
         """Leave the counts of all ranks of ``group`` in ``visible``. A collective call."""
         if not _is_distributed() or dist.get_rank(group) < 0:
             return
