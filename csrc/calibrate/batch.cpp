@@ -68,7 +68,7 @@ Batch::Batch(const Tensor& logits, const OptionalTensor& segment_value,
     bins.boundaries = dense_doubles(*binning.boundaries);
   } else {
     bins.rule = binning.even_in_logit ? Bins::Rule::even_in_logit : Bins::Rule::even_in_probability;
-    bins.per_unit = bins.count / (binning.even_in_logit ? 2 * kLogitLimit : binning.span);
+    bins.per_unit = bins.count / (binning.even_in_logit ? kLogitSpan : binning.span);
   }
 }
 

@@ -59,7 +59,7 @@ EMBMODS_SHARED int32_t even_bin(double position, int32_t count) {
 template <int n, class T>
 EMBMODS_SHARED void find_bins(const Bins& bins, const double* z, const T* p, int32_t* bin) {
   if (bins.rule == Bins::Rule::even_in_logit) {
-    for (int i = 0; i < n; ++i) bin[i] = even_bin((z[i] + kLogitLimit) * bins.per_unit, bins.count);
+    for (int i = 0; i < n; ++i) bin[i] = even_bin((z[i] - kMinLogit) * bins.per_unit, bins.count);
   } else if (bins.rule == Bins::Rule::even_in_probability) {
     for (int i = 0; i < n; ++i) bin[i] = even_bin(p[i] * bins.per_unit, bins.count);
   } else {
@@ -77,8 +77,8 @@ struct CurvePoint {
 };
 
 EMBMODS_SHARED CurvePoint on_curve(const Curve& curve, int32_t segment, double z) {
-  const double last = curve.knots - 1, per_logit = last / (2 * kLogitLimit);
-  const double position = (z + kLogitLimit) * per_logit;
+  const double last = curve.knots - 1, per_logit = last / kLogitSpan;
+  const double position = (z - kMinLogit) * per_logit;
   const double inside = lesser(position > 0 ? position : 0.0, last);
   const int32_t knot = lesser(static_cast<int32_t>(inside), curve.knots - 2);
   const int32_t at = segment * curve.knots + knot;
@@ -116,7 +116,7 @@ EMBMODS_SHARED Contribution contribution(double z, double label, double weight,
   const double positive = weight * label, negative = of_negative * (1 - label);
   // Without down-sampling, an example counts exactly its weight, whatever its label.
   const double example = negative_weight == 1 ? weight : positive + negative;
-  return {example, positive, example * clamped(z, -kLogitLimit, kLogitLimit), weight * positive,
+  return {example, positive, example * clamped(z, kMinLogit, kMaxLogit), weight * positive,
           of_negative * negative};
 }
 

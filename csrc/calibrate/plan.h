@@ -7,8 +7,9 @@
 
 namespace embmods {
 
-// Curves, and bins that are even in the logit, span [-kLogitLimit, kLogitLimit].
-constexpr double kLogitLimit = 16;
+// Curves, and bins that are even in the logit, span this range, as in calibration/tally.py. It
+// reaches further down, where an overconfident model of rare events puts its logits.
+constexpr double kMinLogit = -32, kMaxLogit = 16, kLogitSpan = kMaxLogit - kMinLogit;
 
 struct Examples {
   Floats logits;

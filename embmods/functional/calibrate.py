@@ -72,7 +72,7 @@ def curve_calibration(
 
     Args:
         curve: float64, ``[num_segments + 1, knots]``, such as a fitted module's ``curve``. Each
-            row holds corrections at knots spread evenly over [-16, 16]; they are linear between
+            row holds corrections at knots spread evenly over [-32, 16]; they are linear between
             the knots and constant beyond.
 
     See :func:`histogram_binning_calibration` for the other arguments and the result.
@@ -97,7 +97,7 @@ def calibration_bin_ids(
     """``segment * num_bins + bin`` for each logit, or -1 for NaN, as a flat int64 tensor.
 
     Args:
-        even_in_logit: without ``bin_boundaries``, split [-16, 16] evenly in ``logit(p)``, as the
+        even_in_logit: without ``bin_boundaries``, split [-32, 16] evenly in ``logit(p)``, as the
             default rule does, and not [0, 1] in ``p``.
 
     See :func:`histogram_binning_calibration` for the other arguments.
