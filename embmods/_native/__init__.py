@@ -1,10 +1,13 @@
 """Finds the native library that fits the installed torch, building it if there is none."""
 
+import contextlib
 import fcntl
 import functools
 import os
 import shutil
 import sys
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -19,23 +22,37 @@ def cache_folder() -> Path:
     return Path(os.environ.get("EMBMODS_BUILD_CACHE") or default).absolute()
 
 
-def _build_into_cache(library: Path, nvcc: str | None) -> None:
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[None]:
     # The kernel frees an flock when its holder dies, so a killed build blocks nobody.
-    with open(library.with_suffix(".lock"), "w") as lock:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with open(path.with_name(f"{path.name}.lock"), "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+@contextlib.contextmanager
+def _build_folder() -> Iterator[Path]:
+    if build.IS_CHECKOUT and os.access(build.SOURCES.parent, os.W_OK):
+        # Kept, so that an edit compiles only what it touches.
+        folder = build.SOURCES.parent / "build" / f"torch{torch.__version__}"
+        with _locked(folder):
+            yield folder
+    else:
+        # A new one each time: the compilers of a killed build may still write to the last.
+        with tempfile.TemporaryDirectory(prefix="embmods-") as temporary:
+            yield Path(temporary)
+
+
+def _build_into_cache(library: Path, nvcc: str | None) -> None:
+    with _locked(library):
         if library.exists():
             return
         print(f"embmods: building for torch {torch.__version__}, once", file=sys.stderr, flush=True)
-        if build.IS_CHECKOUT:
-            # Kept, so that an edit compiles only what it touches.
-            folder = build.SOURCES.parent / "build" / f"torch{torch.__version__}"
-        else:
-            folder = library.with_suffix(".build")
         partial = library.with_suffix(".partial")
-        shutil.copy(build.Build(TORCH_ROOT, folder, nvcc).run(), partial)
+        with _build_folder() as folder:
+            shutil.copy(build.Build(TORCH_ROOT, folder, nvcc).run(), partial)
         partial.replace(library)
-        if not build.IS_CHECKOUT:
-            shutil.rmtree(folder)
 
 
 @functools.cache
@@ -51,7 +68,6 @@ def library_path() -> str:
             if os.path.exists(library):
                 return str(library)
     try:
-        library.parent.mkdir(parents=True, exist_ok=True)
         _build_into_cache(library, nvcc)
     except OSError as error:
         raise build.BuildError(
