@@ -67,7 +67,9 @@ def dynamic_shapes():
 def gradients(outputs, inputs):
     """The gradient, by input name, of a loss that weighs each element differently."""
     terms = [
-        (y.flatten() * torch.arange(y.numel()).cos()).sum() for y in outputs if y.requires_grad
+        (y.flatten() * torch.arange(y.numel(), device=y.device).cos()).sum()
+        for y in outputs
+        if y.requires_grad
     ]
     if not terms:
         return {}
