@@ -1,6 +1,7 @@
 """The table of cases that test_deployment*.py take through every way of deploying."""
 
-from deployment_inputs import SIZES, assert_same, gradients, make_inputs
+import torch
+from deployment_inputs import SIZES, assert_same, dynamic_shapes, gradients, make_inputs
 from deployment_modules import MODULES
 from deployment_operators import OPERATORS
 from torch import nn
@@ -14,6 +15,8 @@ SIZED_BY_VALUES = {
     "permute_duplicate_pooled_embs_auto_grad",
     "tbe_input_combine",
 }
+# These fill each feature up to 64 bags and refuse more, which export wants to be told.
+FILLED = {"combine_filled", "padding_fused_tbe_input_combine_with_length"}
 
 
 class Together(nn.Module):
@@ -25,6 +28,11 @@ class Together(nn.Module):
 
     def forward(self, x):
         return {name: case(x) for name, case in self.cases.items()}
+
+
+def export(model, names):
+    shapes = dynamic_shapes(max_batch=63 if FILLED.intersection(names) else None)
+    return torch.export.export(model, (make_inputs(),), dynamic_shapes=shapes)
 
 
 def assert_acts_like(deployed, eager):

@@ -55,10 +55,10 @@ def make_inputs(size=SIZES[0], requires_grad=False):
     return data | make_settings()
 
 
-def dynamic_shapes():
+def dynamic_shapes(max_batch=None):
     """For torch.export: the first dimension of all data is free."""
     batch, rows, count = SIZES[0]
-    dims = {batch: Dim("batch"), rows: Dim("rows"), count: Dim("count")}
+    dims = {batch: Dim("batch", max=max_batch), rows: Dim("rows"), count: Dim("count")}
     dims[batch + 1] = dims[batch] + 1
     free = {name: {0: dims[len(tensor)]} for name, tensor in make_data(*SIZES[0]).items()}
     return (free | dict.fromkeys(make_settings()),)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from deployment_cases import CASES, STORABLE, Together
+from deployment_cases import CASES, STORABLE, Together, export
 from deployment_inputs import SIZES, assert_same, dynamic_shapes, gradients, make_inputs
 
 
@@ -41,9 +41,7 @@ def test_compile(compiled_runs, name):
 
 @pytest.fixture(scope="module")
 def packaged(tmp_path_factory):
-    program = torch.export.export(
-        Together(STORABLE), (make_inputs(),), dynamic_shapes=dynamic_shapes()
-    )
+    program = export(Together(STORABLE), STORABLE)
     path = str(tmp_path_factory.mktemp("aoti") / "cases.pt2")
     torch._inductor.aoti_compile_and_package(program, package_path=path)
     return torch._inductor.aoti_load_package(path)

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from deployment_cases import CASES, SIZED_BY_VALUES, STORABLE, assert_acts_like
-from deployment_inputs import SIZES, assert_same, dynamic_shapes, make_inputs
+from deployment_cases import CASES, SIZED_BY_VALUES, STORABLE, assert_acts_like, export
+from deployment_inputs import SIZES, assert_same, make_inputs
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 import embmods
@@ -29,10 +29,6 @@ torch.save(results, folder / "results")
 """
 
 
-def export(case):
-    return torch.export.export(case, (make_inputs(),), dynamic_shapes=dynamic_shapes())
-
-
 def save(way, name, folder):
     case, path = CASES[name](), folder / f"{way}-{name}.pt"
     if way == "script":
@@ -40,7 +36,7 @@ def save(way, name, folder):
     elif way == "trace":
         torch.jit.trace(case, (make_inputs(),), strict=False).save(path)
     else:
-        torch.export.save(export(case), path.with_suffix(".pt2"))
+        torch.export.save(export(case, [name]), path.with_suffix(".pt2"))
 
 
 SAVED = [("script", name) for name in CASES]
@@ -80,7 +76,7 @@ def test_scripted_gradients(name):
 @pytest.mark.parametrize("name", CASES)
 def test_exported_sizes_and_gradients(name):
     case = CASES[name]()
-    program = export(case)
+    program = export(case, [name])
     values = [node.meta.get("val") for node in program.graph.nodes]
     assert bool(free_unbacked_symbols(values)) == (name in SIZED_BY_VALUES)
     assert_acts_like(program.module(), case)

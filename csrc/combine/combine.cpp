@@ -29,7 +29,7 @@ bool is_offsets(std::string_view layout, const char* name) {
 
 Combined combine_kernel(TensorList indices, TensorList bags, TensorList weights,
                         IntArrayRef weighted, std::string_view input_layout,
-                        std::string_view output_layout, c10::List<bool> include_last_offsets,
+                        std::string_view output_layout, IntArrayRef include_last_offsets,
                         std::optional<SymInt> batch_size, std::optional<ScalarType> index_dtype,
                         bool allow_padding, bool check_lengths) {
   c10::SmallVector<bool, 256> flags;
@@ -42,15 +42,15 @@ Combined combine_kernel(TensorList indices, TensorList bags, TensorList weights,
 
 Combined combine_autograd(TensorList indices, TensorList bags, TensorList weights,
                           IntArrayRef weighted, std::string_view input_layout,
-                          std::string_view output_layout, c10::List<bool> include_last_offsets,
+                          std::string_view output_layout, IntArrayRef include_last_offsets,
                           std::optional<SymInt> batch_size, std::optional<ScalarType> index_dtype,
                           bool allow_padding, bool check_lengths) {
   Combined result = combine_op.below_autograd(indices, bags, weights, weighted, input_layout,
                                               output_layout, include_last_offsets, batch_size,
                                               index_dtype, allow_padding, check_lengths);
   if (!needs_gradient(weights)) return result;
-  Recombine recombine = [flags = include_last_offsets.copy(), batch_size](TensorList ids,
-                                                                          TensorList saved) {
+  Recombine recombine = [flags = include_last_offsets.vec(), batch_size](TensorList ids,
+                                                                         TensorList saved) {
     return combine_op(ids, saved, TensorList(), IntArrayRef(), "offsets", "offsets", flags,
                       batch_size, at::kLong, true, true);
   };
@@ -148,9 +148,10 @@ Combined combine(TensorList indices, TensorList bags, TensorList weights, IntArr
 }
 
 TORCH_LIBRARY_FRAGMENT(embmods, m) {
+  // The flags are integers because torch.jit.trace cannot record a list of bools.
   define(m,
          "combine_tbe_inputs(Tensor[] indices, Tensor[] bags, Tensor[] weights, int[] weighted, "
-         "str input_layout, str output_layout, bool[] include_last_offsets, SymInt? batch_size, "
+         "str input_layout, str output_layout, int[] include_last_offsets, SymInt? batch_size, "
          "ScalarType? index_dtype, bool allow_padding, bool check_lengths=True) "
          "-> (Tensor, Tensor, Tensor)",
          combine_kernel, combine_autograd);

@@ -9,7 +9,7 @@ namespace embmods {
 using Combined = std::tuple<Tensor, Tensor, Tensor>;
 
 inline const Operator<Combined(TensorList, TensorList, TensorList, IntArrayRef, std::string_view,
-                               std::string_view, c10::List<bool>, std::optional<SymInt>,
+                               std::string_view, IntArrayRef, std::optional<SymInt>,
                                std::optional<ScalarType>, bool, bool)>
     combine_op("embmods::combine_tbe_inputs");
 

@@ -25,8 +25,7 @@ struct Weights {
 Combined with_length(TensorList indices, TensorList lengths, TensorList per_sample_weights,
                      const std::optional<SymInt>& batch_size) {
   const Weights weights(indices, per_sample_weights);
-  c10::List<bool> flags;
-  flags.resize(indices.size(), false);
+  const std::vector<int64_t> flags(indices.size(), false);
   return combine_op(indices, lengths, weights.tensors, weights.features, "lengths", "lengths",
                     flags, batch_size, at::kInt, false, false);
 }

@@ -27,6 +27,8 @@ Tensor permute_pooled_embs(const Tensor& pooled_embs, const Tensor& offset_dim_l
                            const Tensor& inv_permute_list) {
   Arguments arguments;
   arguments.check(pooled_embs, "pooled_embs");
+  // Beside meta embeddings the tables may be real: only their values tell a width with repeats.
+  if (pooled_embs.is_meta()) arguments = Arguments();
   arguments.check_int_list(offset_dim_list, "offset_dim_list");
   arguments.check_int_list(permute_list, "permute_list");
   arguments.check_int_list(inv_offset_dim_list, "inv_offset_dim_list");
@@ -39,9 +41,12 @@ Tensor permute_pooled_embs(const Tensor& pooled_embs, const Tensor& offset_dim_l
         .contiguous();
   }
   check_rank(pooled_embs, "pooled_embs", 2);
-  const Tensor table[] = {offset_dim_list, permute_list, inv_offset_dim_list};
-  return route_columns_op(pooled_embs, table, result_width(pooled_embs, table, allow_duplicates),
-                          false)[0];
+  Tensor table[] = {offset_dim_list, permute_list, inv_offset_dim_list};
+  const SymInt width = result_width(pooled_embs, table, allow_duplicates);
+  if (pooled_embs.is_meta()) {
+    for (Tensor& list : table) list = list.to(at::kMeta);
+  }
+  return route_columns_op(pooled_embs, table, width, false)[0];
 }
 
 Tensors permute_multi_embedding(TensorList pooled_embs, const Tensor& permutes,

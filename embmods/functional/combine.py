@@ -35,9 +35,9 @@ def _combine_features(
                 weights.append(entry)
                 weighted.append(feature)
     if isinstance(include_last_offsets, bool):
-        flags = [include_last_offsets] * len(indices)
+        flags = [int(include_last_offsets)] * len(indices)
     else:
-        flags = include_last_offsets
+        flags = [int(flag) for flag in include_last_offsets]
     all_indices, all_bags, all_weights = _combine(
         indices,
         bags,
