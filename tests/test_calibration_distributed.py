@@ -39,7 +39,9 @@ def train(rank, calibration, single, under_ddp=True, sync_after=(0, 3, 4, 8)):
         if step in sync_after:
             for _ in range(2):
                 calibration.sync()
-                assert_close(calibration.state_dict(), single.state_dict())
+                # `single` never syncs, so it keeps the signature of the rank that it lives on.
+                expected = single.state_dict() | {"counted_by": torch.tensor(0)}
+                assert_close(calibration.state_dict(), expected)
 
 
 def check_uneven_inputs(rank):
