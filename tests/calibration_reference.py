@@ -60,8 +60,8 @@ def calibrate(module, logits, *feature):
     z = shifted_logits(module, logits)
     if module.bin_ctr_in_use_after is None:
         last = module.curve.shape[1] - 1
-        position = ((z + 32) / 48).clamp(0, 1) * last
-        left = position.long().clamp(max=last - 1)
+        position = (z + 32) / 48 * last
+        left = position.clamp(0, last - 1).long()
         rows = segments(module, logits, *feature)
         ends = module.curve[rows, left], module.curve[rows, left + 1]
         result = torch.sigmoid(z + torch.lerp(*ends, position - left))

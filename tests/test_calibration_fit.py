@@ -78,6 +78,17 @@ def test_is_as_good_as_the_best_peer(model, rate, size, margin, monkeypatch):
     assert loss["auc fall"] <= 0.001
 
 
+@pytest.mark.parametrize(
+    "distort", [lambda true: 10 * true + 20, lambda true: true + 0.5 * (true + 2) ** 3]
+)
+def test_tames_logits_beyond_the_range_of_the_bins(distort):
+    true = 1.2 * torch.randn(100_000) - 2
+    logits, module = distort(true), HistogramBinningCalibration()
+    assert logits.min() < -32 and logits.max() > 32
+    module.update(logits, true.sigmoid().bernoulli())
+    assert excess_loss(module(logits), true.sigmoid()) < 0.002
+
+
 def test_forty_segments_beat_one_curve_and_separate_fits():
     loss = quality.measure_segments(20_000)
     assert loss["embmods"] < min(loss["one embmods curve"], loss["isotonic by segment"])

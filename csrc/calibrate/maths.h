@@ -83,7 +83,9 @@ EMBMODS_SHARED CurvePoint on_curve(const Curve& curve, int32_t segment, double z
   const int32_t knot = lesser(static_cast<int32_t>(inside), curve.knots - 2);
   const int32_t at = segment * curve.knots + knot;
   const double start = curve.corrections[at], rise = curve.corrections[at + 1] - start;
-  return {z + (start + (inside - knot) * rise), 1 + (inside == position ? rise * per_logit : 0.0)};
+  // The end pieces go on beyond the knots, but not to infinity, where a level one would give NaN.
+  const double reach = clamped(position, -1e9, 1e9);
+  return {z + (start + (reach - knot) * rise), 1 + (reach == position ? rise * per_logit : 0.0)};
 }
 
 struct Blend {
@@ -116,8 +118,8 @@ EMBMODS_SHARED Contribution contribution(double z, double label, double weight,
   const double positive = weight * label, negative = of_negative * (1 - label);
   // Without down-sampling, an example counts exactly its weight, whatever its label.
   const double example = negative_weight == 1 ? weight : positive + negative;
-  return {example, positive, example * clamped(z, kMinLogit, kMaxLogit), weight * positive,
-          of_negative * negative};
+  const double logit = clamped(z, -kSummedLogitLimit, kSummedLogitLimit);
+  return {example, positive, example * logit, weight * positive, of_negative * negative};
 }
 
 }  // namespace embmods

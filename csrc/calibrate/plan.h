@@ -10,6 +10,8 @@ namespace embmods {
 // Curves, and bins that are even in the logit, span this range, as in calibration/tally.py. It
 // reaches further down, where an overconfident model of rare events puts its logits.
 constexpr double kMinLogit = -32, kMaxLogit = 16, kLogitSpan = kMaxLogit - kMinLogit;
+// Sums of logits reach further, so that the fit sees how far out the end bins' examples lie.
+constexpr double kSummedLogitLimit = 64;
 
 struct Examples {
   Floats logits;

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from embmods.calibration.tally import MAX_LOGIT, MIN_LOGIT
+from embmods.calibration.tally import MAX_LOGIT, MIN_LOGIT, SUMMED_LOGIT_LIMIT
 
 NUM_KNOTS = 769
 MIN_SLOPE = 0.005  # keeps apart the logits that the data gives no reason to tell apart
@@ -16,7 +16,7 @@ def rising_curve(points: Tensor, values: Tensor, weights: Tensor) -> Tensor:
 
     # Beyond the data, go on with its overall slope, or nearly 1 if it spans little.
     slope = (values[:, -1:] - values[:, :1] + 0.5) / (points[-1] - points[0] + 0.5)
-    far = 2 * (MAX_LOGIT - MIN_LOGIT)
+    far = 2 * SUMMED_LOGIT_LIMIT
     points = torch.cat([points[:1] - far, points, points[-1:] + far])
     values = torch.cat([values[:, :1] - far * slope, values, values[:, -1:] + far * slope], dim=1)
 

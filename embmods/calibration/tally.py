@@ -7,6 +7,7 @@ from torch import Tensor
 
 # The native kernels spread the default rule's bins and knots evenly between these.
 MIN_LOGIT, MAX_LOGIT = -32.0, 16.0
+SUMMED_LOGIT_LIMIT = 64.0  # they clamp each logit to this size before they sum it
 
 
 class Tally(NamedTuple):
@@ -48,7 +49,7 @@ class Histogram(NamedTuple):
         if boundaries is not None:
             edges[1:-1] = boundaries
         elif even_in_logit:
-            edges = torch.sigmoid(MIN_LOGIT + edges * (MAX_LOGIT - MIN_LOGIT))
+            edges[1:-1] = torch.sigmoid(MIN_LOGIT + edges[1:-1] * (MAX_LOGIT - MIN_LOGIT))
         lower, upper = edges[:-1], edges[1:]
         middles = _logit((lower + upper) / 2)
         return cls(examples, positives, logit_sums, squares, lower, upper, middles)
@@ -78,7 +79,7 @@ class Histogram(NamedTuple):
 
 
 def _logit(probabilities: Tensor) -> Tensor:
-    return probabilities.clamp(max=1).logit().clamp(MIN_LOGIT, MAX_LOGIT)
+    return probabilities.clamp(max=1).logit().clamp(-SUMMED_LOGIT_LIMIT, SUMMED_LOGIT_LIMIT)
 
 
 def _dispersion(totals: Tensor, squares: Tensor) -> Tensor:

@@ -73,7 +73,7 @@ def curve_calibration(
     Args:
         curve: float64, ``[num_segments + 1, knots]``, such as a fitted module's ``curve``. Each
             row holds corrections at knots spread evenly over [-32, 16]; they are linear between
-            the knots and constant beyond.
+            the knots, and the end pieces go on beyond them.
 
     See :func:`histogram_binning_calibration` for the other arguments and the result.
 
