@@ -5,36 +5,33 @@ from torch import Tensor
 
 
 def _combined(
-    indices: list[Tensor], weights: list[Tensor], num_offsets: int
+    indices: list[Tensor],
+    offsets: list[Tensor],
+    weights: list[Tensor],
+    flags: Tensor,
+    batch_size: int | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    from torch.fx.experimental.symbolic_shapes import guard_or_true  # Slow to import.
-
-    num_ids = sum(ids.numel() for ids in indices)
-    weighted = any(guard_or_true(entry.numel() != 0) for entry in weights)
-    return (
-        indices[0].new_empty(num_ids, dtype=torch.int32),
-        indices[0].new_empty(num_offsets, dtype=torch.int32),
-        indices[0].new_empty(num_ids if weighted else 0, dtype=torch.float32),
-    )
-
-
-def _tbe_input_combine(
-    indices: list[Tensor], offsets: list[Tensor], weights: list[Tensor], flags: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    if type(flags) is Tensor and not flags.is_meta:  # Real flags beside inputs on the meta device.
-        bags = (max(o.numel() - flag, 1) for o, flag in zip(offsets, flags.tolist(), strict=True))
-        return _combined(indices, weights, sum(bags) + 1)
-    return _combined(indices, weights, torch.library.get_ctx().new_dynamic_size(min=2))
-
-
-def _padding_fused_tbe_input_combine(
-    indices: list[Tensor], offsets: list[Tensor], weights: list[Tensor], flags: Tensor, batch: int
-) -> tuple[Tensor, Tensor, Tensor]:
-    return _combined(indices, weights, len(offsets) * batch + 1)
+    # The operator for lengths makes the same checks, and returns the same ids and weights.
+    ids, _, all_weights = torch.ops.embmods.tbe_input_combine_with_length(indices, offsets, weights)
+    if flags.dtype != torch.bool:
+        raise TypeError(f"include_last_offsets is {flags.dtype}, expected torch.bool")
+    if flags.numel() != len(indices):
+        raise ValueError(
+            f"include_last_offsets has {flags.numel()} entries, expected {len(indices)}, "
+            "as indices_list has"
+        )
+    if flags.is_meta and not ids.is_meta:
+        raise ValueError("include_last_offsets is on meta, expected it on the CPU")
+    if batch_size is not None:
+        num_offsets = len(offsets) * batch_size + 1
+    elif type(flags) is Tensor and not flags.is_meta:  # Real flags beside inputs on meta.
+        pairs = zip(offsets, flags.flatten().tolist(), strict=True)
+        num_offsets = 1 + sum(max(entries.numel() - flag, 1) for entries, flag in pairs)
+    else:
+        num_offsets = torch.library.get_ctx().new_dynamic_size(min=2)
+    return ids, ids.new_empty(num_offsets), all_weights
 
 
 def register() -> None:
-    torch.library.register_fake("embmods::tbe_input_combine", _tbe_input_combine)
-    torch.library.register_fake(
-        "embmods::padding_fused_tbe_input_combine", _padding_fused_tbe_input_combine
-    )
+    for name in "tbe_input_combine", "padding_fused_tbe_input_combine":
+        torch.library.register_fake(f"embmods::{name}", _combined)

@@ -66,8 +66,24 @@ def regroup(dtype):
 
 
 def as_permute_multi(values, keys, lengths, groups):
-    plan = torch.ops.fbgemm.kt_regroup_arguments(values[0], keys, lengths, groups)
-    return values, *plan
+    """What FBGEMM's kt_regroup_arguments plans."""
+    source = {
+        key: (t, start, width)
+        for t, (names, widths) in enumerate(zip(keys, lengths, strict=True))
+        for key, start, width in zip(names, accumulate([0, *widths]), widths, strict=False)
+    }
+    members = [key for group in groups for key in group]
+    rows, out_widths = [], [0] * len(groups)
+    for g, group in enumerate(groups):
+        for key in group:
+            t, start, width = source[key]
+            readers = [r for r, member in enumerate(members) if member == key]
+            following = next((r for r in readers if r > len(rows)), len(members))
+            link = following % len(members) if readers[0] == len(rows) else -following
+            rows.append([t, g, start, out_widths[g], width, link])
+            out_widths[g] += width
+    tables = rows, [sum(widths) for widths in lengths], out_widths
+    return values, *(torch.tensor(table, dtype=torch.int32) for table in tables), out_widths
 
 
 def permute_multi(dtype):

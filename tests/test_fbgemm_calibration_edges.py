@@ -7,6 +7,7 @@ import torch
 
 import embmods
 
+pytestmark = pytest.mark.operator
 ops = torch.ops.embmods
 T = torch.tensor
 KINDS = ["plain", "by feature", "generic"]

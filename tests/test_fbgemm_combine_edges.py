@@ -5,6 +5,7 @@ import torch
 
 import embmods  # noqa: F401
 
+pytestmark = pytest.mark.operator
 ops = torch.ops.embmods
 T = torch.tensor
 WITH_OFFSETS = ["tbe_input_combine", "padding_fused_tbe_input_combine"]
@@ -107,3 +108,19 @@ def test_weights_of_another_length(name, count):
 def test_weights_on_another_device(name):
     with pytest.raises(ValueError, match=r"per_sample_weights\[1\]"):
         combine(name, [[1], [2]], weights=[T([]), torch.ones(1, device="meta")])
+
+
+@pytest.mark.parametrize("where", ["cpu", "meta"])
+@pytest.mark.parametrize("name", WITH_OFFSETS)
+def test_flags_of_the_wrong_number_or_dtype(name, where):
+    with torch.device(where):
+        with pytest.raises(ValueError, match="include_last_offsets has 1 entries, expected 2"):
+            combine(name, [[1], [2]], flags=[True])
+        with pytest.raises(TypeError, match=r"include_last_offsets is torch\.int64"):
+            combine(name, [[1], [2]], flags=[1, 1])
+
+
+def test_flags_without_data_beside_real_inputs():
+    with pytest.raises(ValueError, match="include_last_offsets is on meta"):
+        flags = T([True], device="meta")
+        ops.padding_fused_tbe_input_combine([T([1])], [T([0, 1])], [T([])], flags, 1)

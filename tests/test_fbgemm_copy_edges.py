@@ -1,12 +1,12 @@
 """Select, permute and regroup under FBGEMM's names, on input that FBGEMM gets wrong or refuses."""
 
-import fbgemm_gpu  # noqa: F401
 import pytest
 import torch
 
 import embmods  # noqa: F401
 from tests.fbgemm_inputs import as_permute_multi, permute_tables
 
+pytestmark = pytest.mark.operator
 ops = torch.ops.embmods
 PERMUTES = [
     f"permute_{kind}pooled_embs{grad}" for kind in ("", "duplicate_") for grad in ("", "_auto_grad")
@@ -93,7 +93,8 @@ def test_flat_arguments_that_are_too_short(elements, indices):
 
 @pytest.mark.parametrize("index", [7, -1])
 def test_an_index_out_of_range(select, index, data_fault):
-    with data_fault(IndexError, match=f"(?=.*1)(?=.*2)(?=.*{index})"):
+    position = r"\[3\]" if select is select_from_flat else r"\[1\]\[2\]"
+    with data_fault(IndexError, match=f"indices{position} is {index}, .*group 1"):
         select(
             [torch.ones(9, 3), torch.ones(7, 3)], [torch.tensor([8]), torch.tensor([0, 0, index])]
         )
@@ -151,10 +152,7 @@ def regroup(request):
     settings = [["a", "b"], ["c"]], [[2, 3], [4]], [["c", "a"], ["a"]]
     if request.param == "keyed":
         return lambda values: ops.regroup_keyed_tensor(values, *settings)
-    _, *tables, lengths = as_permute_multi([torch.ones(1, 5, device="cpu")], *settings)
-    return lambda values: ops.permute_multi_embedding(
-        values, *(table.to(values[0].device) for table in tables), lengths
-    )
+    return lambda values: ops.permute_multi_embedding(*as_permute_multi(values, *settings))
 
 
 def test_a_key_in_no_group_gets_a_zero_gradient(regroup):

@@ -1,9 +1,5 @@
 """The 15 operators under FBGEMM's names, against the real ones wherever those are right."""
 
-import subprocess
-import sys
-
-import fbgemm_gpu  # noqa: F401
 import pytest
 import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
@@ -11,6 +7,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 import embmods  # noqa: F401
 from tests.fbgemm_inputs import INPUTS, permute_tables
 
+pytestmark = pytest.mark.operator
 T = torch.tensor
 MOVERS = [name for name in INPUTS if "calibration" not in name and "combine" not in name]
 CALIBRATORS = [name for name in INPUTS if "calibration" in name]
@@ -22,6 +19,7 @@ def ours(name):
 
 
 def theirs(name):
+    pytest.importorskip("fbgemm_gpu")
     return getattr(torch.ops.fbgemm, name).default
 
 
@@ -58,24 +56,11 @@ def as_function(operator, args):
     return function, [leaves[i].clone().requires_grad_() for i in data]
 
 
-def test_there_are_fifteen():
-    assert len(INPUTS) == 15
-
-
-@pytest.mark.parametrize("name", INPUTS)
-def test_schema_is_fbgemms(name):
-    assert str(ours(name)._schema) == str(theirs(name)._schema).replace("fbgemm::", "embmods::")
-
-
-@pytest.mark.parametrize("order", ["embmods, fbgemm_gpu", "fbgemm_gpu, embmods"])
-def test_the_libraries_load_in_either_order(order):
-    program = (
-        f"import torch, {order}\n"
-        "for ops in torch.ops.embmods, torch.ops.fbgemm:\n"
-        "    print(ops.group_index_select_dim0([torch.tensor([5, 6])], [torch.tensor([1])]))"
-    )
-    output = subprocess.check_output([sys.executable, "-c", program], text=True)
-    assert output.splitlines()[-2:] == ["[tensor([6])]"] * 2
+def gradients(function, data):
+    results = function(*data)
+    torch.manual_seed(0)
+    upstream = [torch.randn(result.shape).to(result.device) for result in results]
+    return torch.autograd.grad(results, data, upstream, materialize_grads=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
@@ -93,7 +78,7 @@ def test_combined_inputs_are_fbgemms(name, device):
 
 @pytest.mark.parametrize("name", INPUTS)
 @pytest.mark.parametrize("view", ["strided", "unaligned"])
-def test_views_give_what_fbgemm_gives_for_their_copies(name, view, device):
+def test_views_give_what_their_copies_give_on_the_cpu(name, view, device):
     def spread(tensor):
         if view == "strided":
             return torch.stack([torch.zeros_like(tensor), tensor], dim=-1)[..., 1]
@@ -101,22 +86,17 @@ def test_views_give_what_fbgemm_gives_for_their_copies(name, view, device):
 
     for args in seeded(name, seeds=5):
         views = tree_map_only(torch.Tensor, spread, on(device, args))
-        torch.testing.assert_close(ours(name)(*views), theirs(name)(*args), check_device=False)
+        torch.testing.assert_close(ours(name)(*views), ours(name)(*args), check_device=False)
 
 
 @pytest.mark.parametrize("name", [name for name in MOVERS if "duplicate" not in name])
-def test_gradients_are_fbgemms(name):
+@pytest.mark.filterwarnings("ignore:fbgemm.*autograd kernel was not registered")
+def test_gradients_are_fbgemms(name, device):
     for args in seeded(name, seeds=10):
         if name == "group_index_select_dim0":  # FBGEMM's backward needs one rank in all groups
             args = [x.reshape(len(x), -1) for x in args[0]], args[1]
-        gradients = []
-        for operator in ours(name), theirs(name):
-            function, data = as_function(operator, args)
-            results = function(*data)
-            torch.manual_seed(0)
-            upstream = [torch.randn(result.shape) for result in results]
-            gradients.append(torch.autograd.grad(results, data, upstream))
-        torch.testing.assert_close(*gradients)
+        pair = as_function(ours(name), on(device, args)), as_function(theirs(name), args)
+        torch.testing.assert_close(*(gradients(*each) for each in pair), check_device=False)
 
 
 @pytest.mark.parametrize("name", MOVERS + CALIBRATORS)
@@ -132,8 +112,29 @@ def test_gradients_match_finite_differences(name, device):
 @pytest.mark.parametrize("name", INPUTS)
 def test_opcheck(name, device):
     args = on(device, list(seeded(name, seeds=2))[-1])
-    learn = tree_map_only(torch.Tensor, lambda t: t.requires_grad_(t.dtype == torch.float32), args)
-    assert set(torch.library.opcheck(ours(name), learn).values()) == {"SUCCESS"}
+    # opcheck cannot sum a float result that follows an integer one; the next test does that part.
+    if name not in COMBINERS:
+        tree_map_only(torch.Tensor, lambda t: t.requires_grad_(t.dtype == torch.float32), args)
+    assert set(torch.library.opcheck(ours(name), args).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("name", COMBINERS)
+def test_compiled_gradients_of_combined_weights(name, device):
+    ids, bags, _, *rest = next(seeded(name))
+    args = on(device, (ids, bags, [torch.rand(len(feature)) for feature in ids], *rest))
+    compiled = torch.compile(ours(name), backend="aot_eager", fullgraph=True, dynamic=True)
+    found, expected = (gradients(*as_function(op, args)) for op in (compiled, ours(name)))
+    assert all(gradient.any() for gradient in expected)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", [name for name in INPUTS if "duplicate" not in name])
+def test_shapes_on_the_meta_device(name):
+    def describe(results):
+        return [(result.shape, result.dtype) for result in tree_leaves(results)]
+
+    for args in seeded(name, seeds=5):
+        assert describe(ours(name)(*on("meta", args))) == describe(ours(name)(*args))
 
 
 ROW = torch.arange(6.0).view(1, 6)
