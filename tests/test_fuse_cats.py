@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 import torch
-from fuse_checks import assert_same, calls, check, model, numbers, operators, reasons
 from torch import nn
 
 import embmods
+from tests.fuse_checks import assert_same, calls, check, model, numbers, operators, reasons
 
 SPELLINGS = {
     "subscripts": lambda _, x: torch.cat([x[:, 4:], x[:, :3], x[:, 2:5]], 1),

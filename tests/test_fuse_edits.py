@@ -3,10 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from fuse_checks import assert_same, check, model, numbers, operators, reasons
 from torch import nn
 
 import embmods
+from tests.fuse_checks import assert_same, check, model, numbers, operators, reasons
 
 
 @torch.fx.wrap

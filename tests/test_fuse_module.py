@@ -6,10 +6,10 @@ import pickle
 
 import pytest
 import torch
-from fuse_checks import OPERATORS, assert_same, native_only, operators
 from torch import nn
 
 import embmods
+from tests.fuse_checks import OPERATORS, assert_same, native_only, operators
 
 
 class Tower(nn.Module):

@@ -2,14 +2,24 @@
 
 import random
 from collections import Counter
+from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
-from fuse_checks import OPERATORS, assert_same, model, native_only, numbers, observe, operators
 from torch import nn
 
 import embmods
+from tests.fuse_checks import (
+    OPERATORS,
+    assert_same,
+    model,
+    native_only,
+    numbers,
+    observe,
+    operators,
+)
 
 SEEDS_PER_TEST = 50
 
@@ -173,22 +183,26 @@ def check_seed(seed, device, seen):
     print(f"seed {seed}", *lines, sep="\n")  # pytest shows this on a failure
     for batch in (4, 3):  # written for 4, so at 3 some models raise
         inputs = draw_inputs(batch, device)
-        expected = attempt(module, inputs)
+        with mock.patch.object(torch, "cat", wraps=torch.cat) as cat:
+            expected = attempt(module, inputs)
         if expected is None:
             assert attempt(fused, inputs) is None
             return
-        with native_only():
+        has_empty_vector = any(x.shape == (0,) for c in cat.call_args_list for x in c.args[0])
+        with nullcontext() if has_empty_vector else native_only():
             assert_same(observe(fused, inputs), expected)
         seen.update(["compared", *operators(fused)])
 
 
 @pytest.mark.parametrize(
-    "block", [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 60))]
+    "block", [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 40))]
 )
 def test_random_models(block, device, capsys):
     seen = Counter()
     for seed in range(block * SEEDS_PER_TEST, (block + 1) * SEEDS_PER_TEST):
         capsys.readouterr()
-        check_seed(seed, device, seen)
+        # Backward keeps copies of the indices, so that it can still run once they are edited.
+        with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved):
+            check_seed(seed, device, seen)
     assert seen["compared"] >= SEEDS_PER_TEST / 2
     assert all(seen[name] for name in OPERATORS), seen

@@ -1,14 +1,11 @@
-"""Sibling index_select calls, and calls of FBGEMM's operators."""
-
-import pickle
+"""Sibling index_select calls."""
 
 import pytest
 import torch
-from fuse_checks import assert_same, calls, check, model, numbers, operators, reasons
 from torch import nn
 
 import embmods
-from embmods.fusion.fbgemm import OPERATORS as FBGEMM_OPERATORS
+from tests.fuse_checks import assert_same, calls, check, model, numbers, operators, reasons
 
 
 @pytest.fixture
@@ -107,37 +104,3 @@ def test_thousands_of_selects(inputs):
         return torch.stack([a.index_select(0, i[k % 2]) * k for k in range(1000)])
 
     assert operators(check(model(forward), *inputs)) == ["grouped_index_select"]
-
-
-@pytest.fixture
-def fbgemm():
-    pytest.importorskip("fbgemm_gpu")
-    return torch.ops.fbgemm
-
-
-@pytest.mark.parametrize("name", sorted(FBGEMM_OPERATORS))
-def test_each_fbgemm_operator_is_replaced_by_one_of_the_same_schema(name, fbgemm):
-    theirs, ours = getattr(fbgemm, name), getattr(torch.ops.embmods, name)
-    fused = embmods.fuse(model(lambda _, x: (theirs(x), theirs.default(x))))
-    assert [node.target for node in fused.graph.nodes if node.op == "call_function"] == [ours] * 2
-    names = [[a.name for a in op.default._schema.arguments] for op in (theirs, ours)]
-    assert names[0] == names[1]
-
-
-def test_a_model_that_calls_fbgemm_gives_the_same_results(fbgemm):
-    def forward(_, a, b, i):
-        rows = fbgemm.group_index_select_dim0([a, b], indices_group=[i[0], i[1]])
-        tables = [torch.tensor(t) for t in ([0, 1, 4], [1, 0], [0, 3, 4], [1, 0])]
-        pooled = torch.cat([rows[0], rows[1]], 1)
-        return (
-            fbgemm.permute_pooled_embs_auto_grad(pooled, *tables),
-            fbgemm.asynchronous_complete_cumsum(i[0]),
-        )
-
-    tables = [numbers(4, 2, dtype=torch.float32) for _ in range(2)]
-    inputs = (*tables, torch.tensor([[2, 0, 2], [1, 1, 3]]))
-    fused = check(model(forward), *inputs)
-    assert fused.code.count("torch.ops.embmods.") == len(fused.fusion_report.fused) == 2
-    assert "embmods has no such operator" in reasons(fused)
-    for copy in (torch.jit.script(fused), pickle.loads(pickle.dumps(fused))):
-        assert_same(copy(*inputs), fused(*inputs))

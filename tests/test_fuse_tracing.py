@@ -2,16 +2,18 @@
 
 import random
 import sys
+from collections import OrderedDict, defaultdict
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from fuse_checks import assert_same, calls, check, model, numbers, operators, reasons
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import embmods
+from tests.fuse_checks import assert_same, calls, check, model, numbers, operators, reasons
 
 
 class ReverseGradient(torch.autograd.Function):
@@ -70,7 +72,40 @@ def _test_of_local(_, x):
     return x if y is None else x * 2
 
 
+def _test_over_lines(_, x):
+    missing = (
+        getattr(  # noqa: B009
+            x, "grad_fn"
+        )
+        is None
+    )
+    return x if missing else x * 2
+
+
+def _swallow(_, x):
+    try:
+        return x * len(x)
+    except RuntimeError:
+        return x
+
+
+def _fork_rng(_, x):
+    with torch.random.fork_rng():
+        noise = torch.rand_like(x)
+    return x + (noise - torch.rand_like(x))
+
+
 UNTRACEABLE = {
+    "forks the random": _fork_rng,
+    "checkpointing": lambda _, x: checkpoint(torch.square, x, use_reentrant=False),
+    "tests with `is`": _test_over_lines,
+    "'len' is not supported": _swallow,
+    "key of a dict or set": lambda _, x: x * 2 if x.dtype in {torch.float64} else x,
+    "put in a string": lambda _, x: x * 2 if f"{x.device}" == "cpu" else x,
+    "tests the type": lambda self, x: x * 2 if torch.is_tensor(self.relu(x)) else x,
+    "counter gives other values": lambda self, x: x * next(self.counter),
+    "python_rng gives other values": lambda self, x: x * self.python_rng.randint(1, 99),
+    "numpy_rng gives other values": lambda self, x: x * self.numpy_rng.integers(99),
     "reads self.training": lambda self, x: F.dropout(x, 0.5, self.training),
     "control flow": lambda _, x: x if x.sum() > 0 else -x,
     "loop over": lambda _, x: torch.stack([row * 2 for row in x]),
@@ -93,6 +128,8 @@ UNTRACEABLE = {
 
 def _stateful(forward):
     state = {"calls": 0, "totals": SimpleNamespace(calls=0), "history": {"inputs": []}}
+    state |= {"python_rng": random.Random(0), "numpy_rng": np.random.default_rng(0)}
+    state |= {"counter": iter(range(9)), "relu": nn.ReLU()}
     return model(forward, mean=nn.Buffer(torch.zeros(())), **state)
 
 
@@ -119,6 +156,57 @@ def test_a_root_is_refused_and_left_as_it_was(reason):
     assert reason in str(refusal.value)
     assert vars(module) == before
     assert (module.totals.calls, module.history, module.mean) == (0, {"inputs": []}, 0)
+
+
+def test_a_nonlocal_variable_is_traced_only_if_it_ends_with_the_call():
+    def cursor(_, x):
+        end = 0
+
+        def take(count):
+            nonlocal end
+            end += count
+            return x[end - count : end]
+
+        return torch.cat([take(1), take(2)][::-1])
+
+    count = 0
+
+    def counter(_, x):
+        nonlocal count
+        count += 1
+        return x * count
+
+    assert operators(check(model(cursor), numbers(4))) == ["slice_scatter"]
+    with pytest.raises(ValueError, match="uses count"):
+        embmods.fuse(model(counter))
+
+
+@pytest.mark.parametrize(
+    ("forward", "reason"),
+    [
+        (lambda _, *xs, scale=2: xs[0] * scale, r"keyword-only arguments after \*xs"),
+        (lambda _, x, shift=1, *, scale: x * scale + shift, "required keyword-only"),
+        (lambda _, x, scale=torch.ones(1): x * scale, "tensor as a default"),  # noqa: B008
+        (lambda _, x: defaultdict(list, x=x), "cannot make a defaultdict"),
+    ],
+)
+def test_an_interface_that_a_graph_cannot_have_is_refused(forward, reason):
+    with pytest.raises(ValueError, match=reason):
+        embmods.fuse(model(forward))
+
+
+def test_arguments_and_results_keep_their_forms():
+    def forward(_, batch, shift=1, *, scale=2.0, **options):
+        x, y = batch["pair"]
+        joined = torch.cat([x[1:], y[:1]]) * scale + shift + options.get("bias", 0)
+        return OrderedDict(joined=joined, rest=(x, [y]))
+
+    module, batch = model(forward), {"pair": (numbers(3), numbers(3))}
+    fused = embmods.fuse(module)
+    assert operators(fused) == ["slice_scatter"]
+    assert type(fused(batch)) is OrderedDict
+    for options in ({}, {"shift": 3}, {"scale": 5.0, "bias": 7}):
+        assert_same(fused(batch, **options), module(batch, **options))
 
 
 def test_the_report_gives_file_and_line():

@@ -1,4 +1,6 @@
-"""Calls of FBGEMM's operators become calls of ours, which have the same schemas."""
+"""Calls of FBGEMM's operators become calls of ours, where those have the same schemas."""
+
+from typing import Any
 
 import torch
 from torch.fx import Graph
@@ -6,23 +8,9 @@ from torch.fx import Graph
 from embmods.fusion.nodes import operator_of, substitute
 from embmods.fusion.report import Report, entry_for
 
-OPERATORS = {
-    "batch_index_select_dim0",
-    "generic_histogram_binning_calibration_by_feature",
-    "group_index_select_dim0",
-    "histogram_binning_calibration",
-    "histogram_binning_calibration_by_feature",
-    "padding_fused_tbe_input_combine",
-    "padding_fused_tbe_input_combine_with_length",
-    "permute_duplicate_pooled_embs",
-    "permute_duplicate_pooled_embs_auto_grad",
-    "permute_multi_embedding",
-    "permute_pooled_embs",
-    "permute_pooled_embs_auto_grad",
-    "regroup_keyed_tensor",
-    "tbe_input_combine",
-    "tbe_input_combine_with_length",
-}
+
+def _signature(operator: Any) -> str:
+    return str(operator.default._schema).partition("::")[2]
 
 
 def replace_fbgemm_calls(graph: Graph, report: Report) -> None:
@@ -31,13 +19,15 @@ def replace_fbgemm_calls(graph: Graph, report: Report) -> None:
         namespace, _, name = operator_of(node).partition("::")
         if namespace != "fbgemm":
             continue
-        if name not in OPERATORS:
-            report.left.append(entry_for(node, f"fbgemm.{name}", "embmods has no such operator"))
-            continue
-        with graph.inserting_before(node):
-            new[node] = graph.call_function(
-                getattr(torch.ops.embmods, name), node.args, node.kwargs
-            )
-        new[node].meta.update(node.meta)
-        report.fused.append(entry_for(node, f"fbgemm.{name}", f"embmods.{name}"))
+        subject = f"fbgemm.{name}"
+        theirs, ours = getattr(torch.ops.fbgemm, name), getattr(torch.ops.embmods, name, None)
+        if ours is None:
+            report.left.append(entry_for(node, subject, "embmods has no such operator"))
+        elif _signature(ours) != _signature(theirs):
+            report.left.append(entry_for(node, subject, "it differs in this version of FBGEMM"))
+        else:
+            with graph.inserting_before(node):
+                new[node] = graph.call_function(ours, node.args, node.kwargs)
+            new[node].meta.update(node.meta)
+            report.fused.append(entry_for(node, subject, f"embmods.{name}"))
     substitute(graph, new)

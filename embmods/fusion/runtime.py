@@ -27,27 +27,29 @@ def _attempt(fused: Callable[..., Any], fallback: Callable[..., Any], *args: Any
     return fallback(*args)
 
 
-def _are_dense_on_one_device(tensors: list[Tensor]) -> bool:
-    device = tensors[0].device
-    dense = True
-    for x in tensors:
-        dense = dense and x.layout == torch.strided and not x.is_quantized and x.device == device
-    return dense
+def _is_dense_on(x: Tensor, device: torch.device) -> bool:
+    return x.layout == torch.strided and not x.is_quantized and x.device == device
 
 
 def _can_select(inputs: list[Tensor], indices: list[Tensor]) -> bool:
-    fit = _are_dense_on_one_device(inputs + indices)
+    device = inputs[0].device
+    fit = True
     for i, x in enumerate(inputs):
-        fit = fit and x.dim() > 0 and indices[i].dim() == 1
+        fit = fit and _is_dense_on(x, device) and x.dim() > 0
+        fit = fit and _is_dense_on(indices[i], device) and indices[i].dim() == 1
     return fit
 
 
 def _can_join(inputs: list[Tensor], dim: int) -> bool:
-    vectors = 0
+    # A vector beside other ranks, or along a dim that it lacks, may be empty: cat skips those.
+    last = inputs[0]
+    device, are_vectors = last.device, last.dim() == 1
+    fit = _is_dense_on(last, device) and (not are_vectors or dim in [0, -1])
     for x in inputs:
-        vectors += int(x.dim() == 1)
-    may_skip_empty = vectors > 0 and (vectors < len(inputs) or dim not in [0, -1])
-    return _are_dense_on_one_device(inputs) and not may_skip_empty
+        if x is not last:  # slices of one tensor mostly come in a row
+            fit = fit and _is_dense_on(x, device) and (x.dim() == 1) == are_vectors
+            last = x
+    return fit
 
 
 def _is_channels_last(x: Tensor) -> bool:
@@ -104,6 +106,8 @@ def slice_reshape_scatter(
     if not _is_channels_last(inputs[0]):
         if not torch.jit.is_scripting() and not is_compiling():
             fallback = plain.slice_reshape_scatter
+            if torch.jit.is_tracing() and any(map(torch.is_tensor, reshape_args)):
+                return fallback(*slices, *parts, dim)  # it records sizes for PyTorch's own only
             return _attempt(_ops.slice_reshape_scatter, fallback, *slices, *parts, dim)
         if _can_join(inputs, dim):
             return torch.ops.embmods.slice_reshape_scatter(*slices, *parts, dim)

@@ -17,14 +17,15 @@ _RUN_TIME_FUNCTIONS = (
     *(torch.is_autocast_enabled, torch.get_autocast_dtype),
 )
 _RUN_TIME_MODULES = ("random", "numpy.random", "time")
-_TYPE_TESTS = (isinstance, type, hasattr, torch.is_tensor, torch.jit.isinstance)
+_TYPE_TESTS = (isinstance, type, callable, hasattr, torch.is_tensor, torch.jit.isinstance)
 
 # Given a frame's local variables, the reason why its current line cannot be traced, if any.
 Check = Callable[[dict[str, Any]], str | None]
 
 
-def find_checks(frame: FrameType) -> dict[int, list[Check]]:
-    """For each suspect line of the frame's code, what to check when it runs."""
+def find_checks(frames: list[FrameType]) -> dict[int, list[Check]]:
+    """For each suspect line of the model's innermost frame, what to check when it runs."""
+    frame = frames[-1]
     checks: dict[int, list[Check]] = defaultdict(list)
     steps = list(dis.get_instructions(frame.f_code))
     line_starts = dict(dis.findlinestarts(frame.f_code))
@@ -34,17 +35,20 @@ def find_checks(frame: FrameType) -> dict[int, list[Check]]:
     in_type_test = False
     for i, step in enumerate(steps):
         if start := line_starts.get(step.offset):
-            line, loaded = start, []
+            line = start
+            if steps[i - 1].opname.startswith(("STORE_", "POP_", "RETURN_")):  # a new statement
+                loaded = []
         named = _resolve(step, named, frame)
-        if step.opname == "STORE_GLOBAL" or _differs_between_calls(named):
+        if _assigns_outside(step, frames) or _differs_between_calls(named):
             checks[line].append(_always(f"uses {step.argval}, which a graph would not repeat"))
         if step.opname in ("MATCH_CLASS", "MATCH_SEQUENCE", "MATCH_MAPPING"):
             checks[line].append(_always("matches on a type"))
 
         names = _locals_loaded(step)
         if in_type_test and names:
-            checks[line].append(_any_proxy_in(names[:1], "the type of"))
-        in_type_test = (in_type_test and not names) or any(named is t for t in _TYPE_TESTS)
+            checks[line].append(_any_proxy_in(names, "the type of"))
+        in_type_test = in_type_test and not step.opname.startswith("CALL")
+        in_type_test = in_type_test or any(named is test for test in _TYPE_TESTS)
 
         loaded = loaded + names
         if step.opname.endswith("_NONE") or step.opname == "IS_OP":
@@ -67,6 +71,13 @@ def _locals_loaded(step: dis.Instruction) -> list[str]:
     if "LOAD_FAST" not in step.opname and step.opname != "LOAD_DEREF":
         return []
     return list(step.argval) if isinstance(step.argval, tuple) else [step.argval]
+
+
+def _assigns_outside(step: dis.Instruction, frames: list[FrameType]) -> bool:
+    """Whether the step sets a variable that outlives the call of the model."""
+    if step.opname == "STORE_DEREF":
+        return all(step.argval not in frame.f_code.co_cellvars for frame in frames)
+    return step.opname == "STORE_GLOBAL"
 
 
 def _differs_between_calls(value: Any) -> bool:

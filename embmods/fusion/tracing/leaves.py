@@ -1,8 +1,9 @@
 """What can be told of a module without running it."""
 
+import inspect
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 from torch.fx import GraphModule
 from torch.jit import ScriptModule
 
@@ -61,4 +62,14 @@ def why_root_is_refused(root: nn.Module) -> str | None:
         return reason
     if "forward" in vars(root) or overrides_call(root):
         return "is called through something other than its class's forward()"
+    # A graph's forward takes all named arguments by position, and spells out their defaults.
+    spec = inspect.getfullargspec(inspect.unwrap(type(root).forward))
+    keyword_defaults = spec.kwonlydefaults or {}
+    defaults = [*(spec.defaults or ()), *keyword_defaults.values()]
+    if spec.kwonlyargs and spec.varargs:
+        return f"has keyword-only arguments after *{spec.varargs}"
+    if defaults and any(name not in keyword_defaults for name in spec.kwonlyargs):
+        return "has a required keyword-only argument beside optional ones"
+    if any(isinstance(value, Tensor) for value in defaults):
+        return "has a tensor as a default argument"
     return None

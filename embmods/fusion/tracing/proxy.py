@@ -37,6 +37,13 @@ class Value(Proxy):
             raise TypeError(f"a graph cannot assign to .{name}")
         super().__setattr__(name, value)
 
+    # `x.dtype in {...}` and `"cuda" in str(x.device)` would silently be false.
+    def __hash__(self) -> int:
+        raise TypeError("a key of a dict or set is known only at run time")
+
+    def __str__(self) -> str:
+        raise TypeError("a value to put in a string is known only at run time")
+
     def __setitem__(self, key: Any, value: Any) -> None:
         self.tracer.create_proxy("call_function", operator.setitem, (self, key, value), {})
 

@@ -3,6 +3,7 @@
 import dis
 import inspect
 import operator
+import random
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -15,6 +16,12 @@ from embmods.fusion.tracing.leaves import CALL_HOOKS, is_from_torch
 
 MODULE_FIELDS = frozenset(vars(nn.Module()))
 Attribute = tuple[nn.Module, str]
+
+
+def is_stream(value: Any) -> bool:
+    """Whether the value is an iterator, or a random generator of Python's or NumPy's."""
+    kind = type(value)
+    return issubclass(kind, Iterator | random.Random) or kind.__module__.startswith("numpy.random")
 
 
 def _contents(container: Any) -> list[Any]:

@@ -2,6 +2,7 @@
 
 import gc
 import numbers
+from collections import OrderedDict
 from collections.abc import Callable, Container, Mapping
 from typing import Any
 from unittest import mock
@@ -9,13 +10,14 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 from torch.fx import Node, Proxy
+from torch.fx.immutable_collections import immutable_dict
 from torch.utils.weak import WeakIdKeyDictionary
 
 from embmods.fusion import runtime
 from embmods.fusion.nodes import call_leaf, substitute
 from embmods.fusion.tracing.leaves import Obstacle, is_stock_layer, overrides_call
 from embmods.fusion.tracing.proxy import RecordEveryCall, Value, as_pieces
-from embmods.fusion.tracing.state import Attribute
+from embmods.fusion.tracing.state import Attribute, is_stream
 from embmods.fusion.tracing.watcher import Watcher
 
 
@@ -36,7 +38,7 @@ class FaithfulTracer(torch.fx.Tracer):
         self._untraced = untraced
         self._changing = changing
         self._running: list[nn.Module] = []
-        self._watcher = Watcher(self._object_to)
+        self._watcher = Watcher(self._object_to, self._failed)
         self._tensor_paths: dict[int, str] = {}
         self._state_nodes: dict[str, Node] = {}
         self._constant_nodes = WeakIdKeyDictionary()
@@ -53,7 +55,10 @@ class FaithfulTracer(torch.fx.Tracer):
                 self._object_to("reads self.training")
             elif (module, name) in self._changing:
                 self._object_to(f"reads {type(module).__name__}.{name}, which calls may change")
-            return object.__getattribute__(module, name)
+            value = object.__getattribute__(module, name)
+            if is_stream(value):  # raised, so that tracing draws nothing from it
+                raise TypeError(f"{name} gives other values on each call")
+            return value
 
         self._running = [root]
         with mock.patch.object(nn.Module, "__getattribute__", get_attribute):
@@ -117,6 +122,10 @@ class FaithfulTracer(torch.fx.Tracer):
             return self._read_tensor(a)
         if type(a).__module__ == "numpy" and isinstance(a, numbers.Number):
             return a.item()  # type: ignore[attr-defined]
+        if type(a) is OrderedDict:  # the stock tracer makes a plain dict of any subclass
+            return self.create_node("call_function", OrderedDict, (self.create_arg(dict(a)),), {})
+        if isinstance(a, dict) and type(a) not in (dict, immutable_dict):
+            raise TypeError(f"a graph cannot make a {type(a).__name__}")
         return super().create_arg(a)
 
     def _read_tensor(self, tensor: Tensor) -> Node:

@@ -4,6 +4,7 @@
 tracing and leave nothing in the graph, so the stock tracer gets them wrong without a word.
 """
 
+import inspect
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -12,25 +13,36 @@ from types import CodeType, FrameType
 from typing import Any
 
 import torch
+from torch.fx.proxy import TraceError
+from torch.nn.attention import sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
 from embmods.fusion.tracing.bytecode import Check, find_checks
 
-_UNRECORDED_CALLS = {
-    torch.no_grad.__enter__.__code__: "uses torch.no_grad",
-    torch.enable_grad.__enter__.__code__: "uses torch.enable_grad",
-    torch.set_grad_enabled.__init__.__code__: "uses torch.set_grad_enabled",
-    torch.inference_mode.__enter__.__code__: "uses torch.inference_mode",
-    torch.autocast.__enter__.__code__: "uses torch.autocast",
-    torch.manual_seed.__code__: "seeds the random generator",
-    torch.autograd.Function.apply.__code__: "calls a torch.autograd.Function",
-}
+_UNRECORDED: list[tuple[Callable[..., Any], str]] = [
+    (torch.no_grad.__enter__, "uses torch.no_grad"),
+    (torch.enable_grad.__enter__, "uses torch.enable_grad"),
+    (torch.set_grad_enabled.__init__, "uses torch.set_grad_enabled"),
+    (torch.inference_mode.__enter__, "uses torch.inference_mode"),
+    (torch.autocast.__enter__, "uses torch.autocast"),
+    (torch.manual_seed, "seeds the random generator"),
+    (torch.random.fork_rng, "forks the random generator"),
+    (torch.autograd.Function.apply, "calls a torch.autograd.Function"),
+    (torch.autograd.graph.saved_tensors_hooks.__enter__, "uses saved_tensors_hooks"),
+    (checkpoint, "uses activation checkpointing"),
+    (sdpa_kernel, "chooses an attention kernel"),
+]
+_UNRECORDED_CALLS = {inspect.unwrap(function).__code__: why for function, why in _UNRECORDED}
 
 
 class Watcher:
-    """Calls ``object_to(reason)`` while the offending line runs, and knows that line."""
+    """Calls ``object_to(reason)`` or ``failed(error)`` while the offending line runs."""
 
-    def __init__(self, object_to: Callable[[str], None]) -> None:
+    def __init__(
+        self, object_to: Callable[[str], None], failed: Callable[[Exception], None]
+    ) -> None:
         self._object_to = object_to
+        self._failed = failed
         self._checks: dict[CodeType, dict[int, list[Check]]] = {}
         self._frames: list[FrameType] = []
         self._error: BaseException | None = None
@@ -60,9 +72,9 @@ class Watcher:
     def _on_call(self, frame: FrameType, event: str, arg: Any) -> Any:
         name = frame.f_globals.get("__name__", "")
         if _is_model_code(name):
-            if frame.f_code not in self._checks:
-                self._checks[frame.f_code] = find_checks(frame)
             self._frames.append(frame)
+            if frame.f_code not in self._checks:
+                self._checks[frame.f_code] = find_checks(self._frames)
             return self._on_line
         if frame.f_code in _UNRECORDED_CALLS:
             self._object_to(_UNRECORDED_CALLS[frame.f_code])
@@ -74,6 +86,8 @@ class Watcher:
                 self._object_to(reason)
         if event == "exception" and arg[1] is not self._error:
             self._error, self.location_of_error = arg[1], self.location
+            if isinstance(arg[1], TraceError | RuntimeError | TypeError):
+                self._failed(arg[1])  # now, since `try` may swallow what only a proxy raises
         if event == "return":
             self._frames.pop()
         return self._on_line
