@@ -25,9 +25,9 @@ class SelectCat(nn.Module):
 
 
 class Permute(nn.Module):
-    def __init__(self):
+    def __init__(self, permute=(2, 0, 2)):
         super().__init__()
-        self.module = embmods.PermutePooledEmbeddings([1, 2, 3], [2, 0, 2])
+        self.module = embmods.PermutePooledEmbeddings([1, 2, 3], permute)
 
     def forward(self, x: dict[str, Tensor]) -> list[Tensor]:
         return [self.module(x["wide"])]
@@ -44,11 +44,9 @@ class Regroup(nn.Module):
 
 
 class Slice(nn.Module):
-    def __init__(self):
+    def __init__(self, starts=((None, -2), (), (0, 1)), ends=((None, 99), (), (None, 2))):
         super().__init__()
-        self.module = embmods.SliceScatter(
-            [[None, -2], [], [0, 1]], [[None, 99], [], [None, 2]], -1
-        )
+        self.module = embmods.SliceScatter(starts, ends, -1)
 
     def forward(self, x: dict[str, Tensor]) -> list[Tensor]:
         return [self.module([x["wide"], x["narrow"], x["wide"]])]
@@ -119,9 +117,11 @@ MODULES = {
     "select": Select,
     "select_cat": SelectCat,
     "permute": Permute,
+    "permute_nothing": lambda: Permute([]),
     "regroup": Regroup,
     "regroup_cast": lambda: Regroup(torch.float64),
     "slice": Slice,
+    "slice_whole": lambda: Slice([[]] * 3, [[]] * 3),
     "slice_out": SliceIntoWindow,
     "combine_lengths": CombineLengths,
     "combine_weighted": CombineWeighted,

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch._functorch.config
 from deployment_cases import CASES, STORABLE, Together, export
 from deployment_inputs import SIZES, assert_same, dynamic_shapes, gradients, make_inputs
 

@@ -21,6 +21,7 @@ while [ $# -gt 0 ] && [ "$1" != -o ]; do shift; done
 echo "$2" >> "$SITE/compiled"
 while [ -e "$SITE/hold" ]; do sleep 0.02; done
 echo built > "$2"
+echo "$2:" > "$2.d"
 """
 
 

@@ -3,6 +3,15 @@
 
 #include "runtime/torch.h"
 
+// AOTInductor passes None for an empty list. Every list argument is unboxed here, so each of our
+// operators accepts that, at no cost to other calls.
+template <class T, bool allow_deprecated>
+struct c10::impl::ivalue_to_arg<std::vector<T>, allow_deprecated> final {
+  static std::vector<T> call(c10::IValue& list) {
+    return list.isNone() ? std::vector<T>() : std::move(list).to<std::vector<T>>();
+  }
+};
+
 namespace embmods {
 
 template <class Kernel>
