@@ -2,9 +2,8 @@
 
 import pytest
 import torch
-from stored.make import FOLDER, AllModules, full_name, listed_schemas, registered_schemas
+from stored.make import FOLDER, INPUTS, AllModules, full_name, listed_schemas, registered_schemas
 
-INPUTS = torch.tensor([[0, 1, 2], [3, 4, 5]]), torch.tensor([1, 0]), torch.tensor([-1.0, 1.0])
 KNOWN = {
     "select": [[3, 4, 5], [0, 1, 2]],
     "select_cat": [[3, 4, 5, 0, 1, 2], [0, 1, 2, 3, 4, 5]],
@@ -14,7 +13,6 @@ KNOWN = {
     "slice_out": [[3, 4, 5], [1, 2, 3]],
     "ids": [1, 0],
     "offsets": [0, 1, 1, 1, 2],
-    "default_rule": [0.0, 0.0],
     "fbgemm_rule": [(0.2 + 0.268941) / 2, (0.8 + 0.731059) / 2],  # half rate, half sigmoid
 }
 
@@ -31,8 +29,11 @@ def from_script():
 
 @pytest.mark.parametrize("load", [from_state_dict, from_script])
 def test_stored_model_gives_the_known_values(load):
-    known = {name: torch.tensor(values) for name, values in KNOWN.items()}
-    torch.testing.assert_close(load()(*INPUTS), known)
+    results = load()(*INPUTS)
+    torch.testing.assert_close(results, torch.load(FOLDER / "results.pt"))
+    # The fit has no closed form, but lies near the rates that it saw.
+    assert results.pop("default_rule").tolist() == pytest.approx([0.2, 0.8], abs=0.02)
+    torch.testing.assert_close(results, {name: torch.tensor(x) for name, x in KNOWN.items()})
 
 
 def test_schemas_stay_backward_compatible():

@@ -8,7 +8,7 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
 unset PYTHONPATH
-export EMBMODS_BUILD_CACHE=$work/cache
+export EMBMODS_BUILD_CACHE=$work/cache TMPDIR=$work
 
 python3 -m venv env
 env/bin/pip install --quiet --no-compile torch==2.13.0 numpy build uv

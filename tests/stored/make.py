@@ -15,6 +15,7 @@ import embmods
 
 FOLDER = Path(__file__).parent
 SCHEMAS = FOLDER / "schemas.txt"
+INPUTS = torch.tensor([[0, 1, 2], [3, 4, 5]]), torch.tensor([1, 0]), torch.tensor([-1.0, 1.0])
 
 
 class AllModules(nn.Module):
@@ -88,3 +89,5 @@ if __name__ == "__main__":
         torch.save(trained().state_dict(), FOLDER / "state_dict.pt")
     if not (FOLDER / "scripted.pt").exists():
         save_scripted(trained(), FOLDER / "scripted.pt")
+    if not (FOLDER / "results.pt").exists():
+        torch.save(trained()(*INPUTS), FOLDER / "results.pt")
