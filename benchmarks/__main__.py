@@ -9,6 +9,7 @@ import importlib.util
 import json
 import os
 import re
+import shlex
 import sys
 import warnings
 from pathlib import Path
@@ -137,7 +138,7 @@ def main() -> None:
         timed=not options.warm,
     )
     machine = report.describe_machine(options.device, options.allocator)
-    command = " ".join(["python -m benchmarks", *sys.argv[1:]])
+    command = shlex.join(["python", "-m", "benchmarks", *sys.argv[1:]])
     heading = f"`{command}` on {machine}. Peers: {', '.join(peers) or 'none'}."
     print(heading, end="\n\n")
     options.out.mkdir(parents=True, exist_ok=True)

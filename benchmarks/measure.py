@@ -99,7 +99,8 @@ def line_up(
     entries = {
         name: (contender, mode)
         for name, contender in workload.contenders.items()
-        if name.split(":")[0] in wanted
+        # Compiling is slow, so it is for each library's main spelling only.
+        if (name if mode == "compiled" else name.split(":")[0]) in wanted
     }
     if "compile" in wanted and mode == "eager":
         if workload.pieces > settings.compile_limit:

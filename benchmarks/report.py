@@ -34,9 +34,11 @@ Times are medians ± half the interquartile range (none for a single sample), fo
 sizes that change from call to call, between 68% and 100% of `b`. `f` is the number of features
 (of segments, in calibration) and `w` their width (the mean bag length, in combining). "backward"
 includes the forward pass. The copy and GB/s count the bytes written, gradients included. Compiled
-calls are less what compiling adds to an empty call. A row is "ok" at twice the fastest peer's
-speed, or else by the rule that it names: close to the **copy**, or **no slower** than the fastest
-peer in a **short** call (under 20 µs) or a gather of **narrow** rows from beyond the cache."""
+calls (of each library's main spelling) are less what compiling adds to an empty call.
+
+A row is "ok" at twice the fastest peer's speed, or else by the rule that it names: close to the
+**copy**, or **no slower** than the fastest peer in a **short** call (under 20 µs) or a gather of
+**narrow** rows from beyond the cache."""
 
 
 def describe_machine(device: str, allocator: str | None) -> str:

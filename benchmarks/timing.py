@@ -13,7 +13,7 @@ import torch
 
 MIN_ROUNDS = 3
 WARM_UP_SECONDS = 0.15
-SHORT_CALL_SECONDS = 0.003
+SHORT_CALL_SECONDS = 0.002
 # Times the fastest peer. The first sample may still pay for fresh pages, so it needs a wider gap.
 FAR_BEHIND_AT_FIRST, FAR_BEHIND = 10, 2.5
 
@@ -43,7 +43,7 @@ class _Loop:
         self.wait = torch.cuda.synchronize if cuda else lambda: None
         self.samples: list[float] = []
         warm_up = [self.run(1)]
-        while len(warm_up) < self.period + keep and sum(warm_up) < WARM_UP_SECONDS:
+        while len(warm_up) < max(self.period, keep + 1) and sum(warm_up) < WARM_UP_SECONDS:
             warm_up.append(self.run(1))
         self.best = min(warm_up)
 

@@ -22,7 +22,7 @@ class SplitCat(nn.Module):
 
 
 class Gather(nn.Module):
-    """On precomputed columns. Along dimension 1, ``gather`` is threaded and beats indexing."""
+    """On precomputed columns, as is ``IndexSelect``. Either can be the faster one."""
 
     def __init__(self, widths: list[int], order: list[int]) -> None:
         super().__init__()
@@ -41,8 +41,15 @@ class IndexSelect(Gather):
         return pooled.index_select(1, self.columns)
 
 
-def plain_spellings(widths: list[int], order: list[int]) -> dict[str, Contender]:
-    spellings = {"plain": SplitCat, "plain:gather": Gather, "plain:index_select": IndexSelect}
+def gathering_may_win(shape: Shape) -> bool:
+    """Element by element, a large batch of wide features is far behind, and slow to time."""
+    return shape.batch < 1024 or shape.row_bytes() < 32 * shape.features * shape.dtype.itemsize
+
+
+def plain_spellings(shape: Shape, widths: list[int], order: list[int]) -> dict[str, Contender]:
+    spellings: dict[str, type[SplitCat | Gather]] = {"plain": SplitCat}
+    if gathering_may_win(shape):
+        spellings |= {"plain:gather": Gather, "plain:index_select": IndexSelect}
     return {name: Contender(spelling(widths, order)) for name, spelling in spellings.items()}
 
 
@@ -73,7 +80,7 @@ def build(shape: Shape, repeats: bool = False, operator: str | None = None) -> W
     fbgemm = Fbgemm(widths, order)
     contenders = {
         "embmods": Contender(PermutePooledEmbeddings(widths, order)),
-        **plain_spellings(widths, order),
+        **plain_spellings(shape, widths, order),
         "fbgemm": Contender(fbgemm),
     }
     workload = Workload(lambda batch: (pooled[:batch],), contenders, pieces=len(order))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, bfloat16, float16, nn
 
 from benchmarks.case import Args, Case, Contender, Shape, Workload, draw_shape, noise, operator_case
+from benchmarks.cases.permute import gathering_may_win
 from embmods import RegroupPooledEmbeddings
 
 NUM_INPUTS, NUM_GROUPS = 2, 3
@@ -95,9 +96,10 @@ def build(shape: Shape, cast: bool = False, operator: str | None = None) -> Work
     contenders = {
         "embmods": Contender(RegroupPooledEmbeddings(keys, lengths, names, dtype)),
         "plain": Contender(SplitCat(lengths, groups, dtype)),
-        "plain:gather": Contender(Gather(lengths, groups, dtype)),
         "fbgemm": Contender(fbgemm),
     }
+    if gathering_may_win(shape):
+        contenders["plain:gather"] = Contender(Gather(lengths, groups, dtype))
     workload = Workload(lambda batch: ([x[:batch] for x in values],), contenders, shape.features)
     return workload.for_operator(operator, operator_arguments)
 

@@ -54,7 +54,8 @@ def from_one(shape: Shape) -> Workload:
 
     # Slices that do not overlap are also a permutation that drops the margins. Written so, the
     # backward pass makes no full-size tensor for each slice.
-    peers = plain_spellings([n for w in widths for n in (MARGIN, w)], [2 * f + 1 for f in order])
+    with_margins = [n for width in widths for n in (MARGIN, width)]
+    peers = plain_spellings(shape, with_margins, [2 * f + 1 for f in order])
     peers["plain:split"] = peers.pop("plain")
     return Workload(
         lambda batch: ([wide[:batch]] * len(widths),),
