@@ -111,7 +111,7 @@ def main() -> None:
     threads = options.threads or ([1] if cuda else [1, 2])
     name, suite = "fixed", cases.FIXED
     if options.scaling:
-        name, suite = "scaling", cases.SCALING
+        name, suite, options.peers = "scaling", cases.SCALING, []
     elif options.seed is not None:
         name, suite = f"seed-{options.seed}", cases.drawn(options.seed, threads)
     selected = [case for case in suite if re.search(options.filter, case.name)]

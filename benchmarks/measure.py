@@ -87,7 +87,7 @@ class Pass:
 
 def copies(num_bytes: list[int], device: str) -> list[Step]:
     """The floor: copies between two buffers whose pages are mapped already."""
-    source, target = torch.ones(2, max(num_bytes) // 4 + 1, device=device)
+    source, target = (torch.ones(max(num_bytes) // 4, device=device) for _ in range(2))
     return [partial(target[: n // 4].copy_, source[: n // 4]) for n in num_bytes]
 
 

@@ -45,8 +45,9 @@ def measure_growth(case: Case, settings: Settings) -> Iterator[Growth]:
             small, big = (run.steps(run.workload.contenders["embmods"], "eager") for run in runs)
             for threads in settings.threads:
                 torch.set_num_threads(threads)
-                runs[0].check(small[0]())
-                for step in big:
+                for run, steps in zip(runs, (small, big), strict=True):
+                    run.check(steps[0]())
+                for step in big:  # too slow for the timer's own warm-up to reach every size
                     step()
                 times = time_interleaved(
                     {"before": small, "after": big},

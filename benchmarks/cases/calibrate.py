@@ -137,7 +137,8 @@ def build(
         ours = HistogramBinningCalibration(num_segments=segments, positive_weight=POSITIVE_WEIGHT)
         seen = 1.5 * torch.randn(20_000) - 1
         segment_values = torch.randint(segments, seen.shape) if segments else None
-        ours.update(seen, (seen / 2).sigmoid().bernoulli(), segment_values, downsampled=True)
+        with torch.device("cpu"):  # the usual default device, whichever one the tables are on
+            ours.update(seen, (seen / 2).sigmoid().bernoulli(), segment_values, downsampled=True)
     contenders = {
         "embmods": Contender(ours),
         "plain": Contender(PlainCurve(ours) if default_rule else plain_bins),
