@@ -76,6 +76,12 @@ class Pass:
         plain = self.workload.contenders["plain"].call
         return Batch(args, self.trained, self.gradients).step(plain)()
 
+    def bytes_written(self, result: Any) -> int:
+        """A gradient that is a view of the incoming one costs no writing."""
+        incoming = {x.untyped_storage().data_ptr() for x in self.gradients.values.values()}
+        fresh = [x for x in tensors_in(result) if x.untyped_storage().data_ptr() not in incoming]
+        return sum(x.nbytes for x in fresh)
+
     def check(self, result: Any) -> None:
         exact = self.workload.exact
         if self.trained is None:
@@ -130,7 +136,7 @@ def measure_row(case: Case, run: Pass, mode: str, settings: Settings) -> Row:
     if "embmods" not in calls or not settings.timed:
         return row
 
-    written = [sum(x.nbytes for x in tensors_in(step())) for step in calls["embmods"]]
+    written = [run.bytes_written(step()) for step in calls["embmods"]]
     times = time_interleaved(
         calls | {"copy": copies(written, settings.device)},
         settings.seconds,
