@@ -38,11 +38,6 @@ def test_every_spelling_becomes_one_operator(name, batch, device):
     assert [c for c in calls(fused) if c not in ("check_sizes", "mul")] == ["slice_scatter"]
 
 
-def _through_own_size(_, x):
-    y = torch.cat([x[:, :2], x[:, 5:]], 1)
-    return torch.cat([y.view(y.size(0), -1), y.new_ones(4, 1)], 1)
-
-
 def _reshaped(reshape):
     def forward(self, x):
         inner = torch.cat([x[:, :2], x[:, 5:]], 1)
@@ -82,7 +77,11 @@ def test_three_levels_take_two_operators(device):
 
 
 def test_an_inner_cat_with_another_user_is_fused_by_itself(device):
-    fused = check(model(_through_own_size), numbers(4, 8, 3, device=device))
+    def forward(_, x):
+        y = torch.cat([x[:, :2], x[:, 5:]], 1)
+        return torch.cat([y.view(y.size(0), -1), y.new_ones(4, 1)], 1)
+
+    fused = check(model(forward), numbers(4, 8, 3, device=device))
     assert operators(fused) == ["slice_scatter"]
     assert "also used elsewhere" in reasons(fused)
 

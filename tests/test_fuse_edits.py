@@ -1,5 +1,8 @@
 """In-place edits are recorded, and no read is moved across one."""
 
+from collections import OrderedDict
+from dataclasses import make_dataclass
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -184,17 +187,25 @@ def test_buffers_and_plain_tensors_are_changed_by_calls_and_not_by_fusing():
     assert check(module, numbers(2)).steps == 2
 
 
-def test_an_untraced_submodule_that_edits_its_list_raises():
-    def append(self, parts):
-        if parts[0].sum() > 0:
-            parts.append(parts[0])
+@pytest.mark.parametrize("pack", [lambda x: [x], lambda x: (x,), lambda x: OrderedDict({0: x})])
+def test_an_untraced_submodule_that_edits_its_list_raises(pack):
+    def append(self, context):
+        if context[0][0].sum() > 0:
+            context[0].append(context[0][0])
 
     def forward(self, x):
         parts = [x]
-        self.grow(parts)
+        self.grow(pack(parts))
         return torch.cat(parts)
 
     fused = embmods.fuse(model(forward, grow=model(append)))
     assert fused(-torch.ones(1)).tolist() == [-1]
     with pytest.raises(RuntimeError, match="grow changed a list"):
         fused(torch.ones(1))
+
+
+def test_an_untraced_submodule_is_not_given_a_copy_of_a_dataclass():
+    context = make_dataclass("Context", ["loss"])
+    inner = model(lambda self, given: given.loss * self.training)
+    with pytest.raises(ValueError, match="gives a Context to inner"):
+        embmods.fuse(model(lambda self, x: self.inner(context(x)), inner=inner))

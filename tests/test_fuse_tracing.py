@@ -1,5 +1,6 @@
 """What a graph cannot hold stays untraced in a submodule, and is refused in the root."""
 
+import functools
 import random
 import sys
 from collections import OrderedDict, defaultdict
@@ -24,6 +25,11 @@ class ReverseGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx, gradient):
         return -gradient
+
+
+@functools.cache
+def _ramp(count):
+    return torch.arange(count)
 
 
 def _no_grad(_, x):
@@ -262,6 +268,51 @@ def test_what_an_untraced_submodule_stores_is_not_frozen():
         _around(model(lambda m, x: m.inner(x) + m.inner.loss, inner=inner)), torch.ones(2, 2)
     )
     assert "reads Model.loss" in reasons(fused)
+
+
+def _append_loss(self, x):
+    if self.training:
+        self.losses.append(x.sum())
+    return x
+
+
+def _set_losses(self, x):
+    if self.training:
+        setattr(self, "losses", [x.sum()])  # noqa: B010
+    return x
+
+
+@pytest.mark.parametrize("forward", [_append_loss, _set_losses])
+def test_what_is_stored_only_in_training_is_not_frozen(forward):
+    module = model(lambda m, x: m.inner(x) + sum(m.inner.losses), inner=model(forward, losses=[]))
+    with pytest.raises(ValueError, match=r"reads Model\.losses"):
+        embmods.fuse(module.eval())
+
+
+def test_caches_outside_the_model_hold_no_proxy_afterwards():
+    table = {}
+
+    def from_table(_, x):
+        return x * table.setdefault("ramp", torch.arange(3))
+
+    def from_class(self, x):
+        return x * self.shared.setdefault("ramp", torch.arange(3))
+
+    with_class_cache = model(from_class)
+    type(with_class_cache).shared = {}
+    for inner in (model(from_table), with_class_cache, model(lambda _, x: x * _ramp(3))):
+        module, x = _around(inner), numbers(2, 3)
+        fused = embmods.fuse(module)
+        assert_same(module(x), torch.cat([x[:, 1:] * torch.tensor([1, 2]), x[:, :1]], 1))
+        assert_same(fused(x), module(x))
+
+
+def test_postponed_annotations_reach_torchscript():
+    def forward(_, xs: "list[torch.Tensor]") -> "torch.Tensor":
+        return torch.cat([xs[0][1:], xs[1][:1]])
+
+    scripted = torch.jit.script(embmods.fuse(model(forward)))
+    assert scripted([torch.arange(3), torch.arange(3)]).tolist() == [1, 2, 0]
 
 
 def test_what_a_hook_stores_is_not_frozen():

@@ -7,15 +7,18 @@ import random
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
-from types import SimpleNamespace
+from types import FrameType, SimpleNamespace
 from typing import Any
 
 from torch import Tensor, nn
+from torch.fx import Proxy
 
 from embmods.fusion.tracing.leaves import CALL_HOOKS, is_from_torch
 
 MODULE_FIELDS = frozenset(vars(nn.Module()))
 Attribute = tuple[nn.Module, str]
+_MUTABLE = dict | list | set | deque
+_CONTAINER_EDITS = {"STORE_SUBSCR", "add", "append", "extend", "insert", "setdefault", "update"}
 
 
 def is_stream(value: Any) -> bool:
@@ -37,7 +40,7 @@ def _is_plain_object(value: Any) -> bool:
 
 def _containers_in(value: Any, seen: set[int], enter_objects: bool = True) -> Iterator[Any]:
     """The containers in a value. Objects held by objects are left out: they may lead anywhere."""
-    if isinstance(value, dict | list | set | deque | tuple):
+    if isinstance(value, _MUTABLE | tuple):
         if id(value) not in seen:
             seen.add(id(value))
             yield value
@@ -72,8 +75,14 @@ def _tables(module: nn.Module) -> list[dict[str, Any]]:
     return [vars(module), module._parameters, module._buffers, module._modules]
 
 
+def _class_attributes(module: nn.Module) -> list[tuple[str, Any]]:
+    bases = [base for base in reversed(type(module).__mro__) if not is_from_torch(base)]
+    return [item for base in bases for item in vars(base).items() if not item[0].startswith("__")]
+
+
 def _attributes(module: nn.Module) -> dict[str, Any]:
-    return {name: value for table in _tables(module) for name, value in table.items()}
+    tables = [dict(_class_attributes(module)), *_tables(module)]
+    return {name: value for table in tables for name, value in table.items()}
 
 
 class Snapshot:
@@ -104,23 +113,59 @@ class Snapshot:
         return changed
 
 
-def _names_assigned(module_class: type) -> set[str]:
-    return {
-        instruction.argval
-        for base in module_class.__mro__
-        if not is_from_torch(base)
-        for name, method in vars(base).items()
-        if inspect.isfunction(method) and not name.startswith("__")
-        for instruction in dis.get_instructions(inspect.unwrap(method))
-        if instruction.opname == "STORE_ATTR"
-    }
+class Outside:
+    """The global containers and caches that a model's code names. No proxy may stay in them."""
+
+    def __init__(self) -> None:
+        self._saved: dict[int, tuple[Attribute, Any, list[_Saved]]] = {}
+        self._cached_functions: list[Any] = []
+
+    def note(self, frames: list[FrameType], user: nn.Module) -> None:
+        """Save what the innermost frame can reach, before it runs."""
+        frame, code = frames[-1], frames[-1].f_code
+        inside = {name for outer in frames for name in outer.f_code.co_cellvars}
+        values = {name: frame.f_globals.get(name) for name in code.co_names}
+        values |= {name: frame.f_locals.get(name) for name in {*code.co_freevars} - inside}
+        for name, value in values.items():
+            if isinstance(value, _MUTABLE) and id(value) not in self._saved:
+                saved = [_Saved(c) for c in _containers_in(value, set())]
+                self._saved[id(value)] = (user, name), value, saved
+        as_method = getattr(type(frame.f_locals.get("self")), code.co_name, None)
+        spellings = frame.f_globals.get(code.co_name), as_method
+        self._cached_functions += [f for f in spellings if hasattr(type(f), "cache_clear")]
+
+    def restore(self) -> list[Attribute]:
+        """Take the proxies out, and return who had put some in, with the name of the place."""
+        for function in self._cached_functions:
+            function.cache_clear()
+        changed = []
+        for place, value, saved in self._saved.values():
+            items = (item for c in _containers_in(value, set()) for item in _contents(c))
+            if any(isinstance(item, Proxy) for item in items) and sum(s.restore() for s in saved):
+                changed.append(place)
+        return changed
+
+
+def _names_changed(module: nn.Module) -> set[str]:
+    own = {name: value for name, value in vars(module).items() if name not in MODULE_FIELDS}
+    names = set()
+    for _, method in _class_attributes(module):
+        if inspect.isfunction(method):
+            code = inspect.unwrap(method).__code__
+            steps = list(dis.get_instructions(code))
+            names |= {step.argval for step in steps if step.opname == "STORE_ATTR"}
+            used = {*code.co_names, *(step.opname for step in steps)}
+            if "setattr" in used:
+                names |= own.keys()
+            if used & _CONTAINER_EDITS:
+                names |= {name for name in used if isinstance(own.get(name), _MUTABLE)}
+    return names
 
 
 def attributes_set_by(untraced: Iterable[nn.Module], root: nn.Module) -> set[Attribute]:
     """The attributes that untraced modules and hooks may change, going by their code."""
     hidden = {module for outer in untraced for module in outer.modules()}
-    assigned = {cls: _names_assigned(cls) for cls in {type(module) for module in hidden}}
-    found = {(module, name) for module in hidden for name in assigned[type(module)]}
+    found = {(module, name) for module in hidden for name in _names_changed(module)}
 
     hooks = [h for m in root.modules() for kind in CALL_HOOKS for h in getattr(m, kind).values()]
     functions = [getattr(hook, "func", hook) for hook in hooks]  # sees through functools.partial

@@ -1,9 +1,13 @@
 """One round of tracing, which notes the modules that it cannot do justice to."""
 
 import gc
+import inspect
 import numbers
 from collections import OrderedDict
 from collections.abc import Callable, Container, Mapping
+from contextlib import suppress
+from dataclasses import is_dataclass
+from types import FrameType
 from typing import Any
 from unittest import mock
 
@@ -17,7 +21,7 @@ from embmods.fusion import runtime
 from embmods.fusion.nodes import call_leaf, substitute
 from embmods.fusion.tracing.leaves import Obstacle, is_stock_layer, overrides_call
 from embmods.fusion.tracing.proxy import RecordEveryCall, Value, as_pieces
-from embmods.fusion.tracing.state import Attribute, is_stream
+from embmods.fusion.tracing.state import Attribute, Outside, is_stream
 from embmods.fusion.tracing.watcher import Watcher
 
 
@@ -38,7 +42,8 @@ class FaithfulTracer(torch.fx.Tracer):
         self._untraced = untraced
         self._changing = changing
         self._running: list[nn.Module] = []
-        self._watcher = Watcher(self._object_to, self._failed)
+        self._watcher = Watcher(self._object_to, self._failed, self._entering)
+        self._outside = Outside()
         self._tensor_paths: dict[int, str] = {}
         self._state_nodes: dict[str, Node] = {}
         self._constant_nodes = WeakIdKeyDictionary()
@@ -67,8 +72,13 @@ class FaithfulTracer(torch.fx.Tracer):
                     self.trace(root)
             except Exception as error:
                 self._failed(error)
+        for module, name in self._outside.restore():
+            self.obstacles.setdefault(module, Obstacle(f"stores a result in {name}"))
         if not self.obstacles:
             self._finish()
+
+    def _entering(self, frames: list[FrameType]) -> None:
+        self._outside.note(frames, self._running[-1])
 
     def _object_to(self, reason: str) -> None:
         self.obstacles.setdefault(self._running[-1], Obstacle(reason, self._watcher.location))
@@ -102,6 +112,10 @@ class FaithfulTracer(torch.fx.Tracer):
     def create_node(self, *args: Any, **kwargs: Any) -> Node:
         node = super().create_node(*args, **kwargs)
         node.meta["location"] = self._watcher.location
+        if isinstance(node.type, str):  # a postponed annotation, which TorchScript could not read
+            text, node.type = node.type, None
+            with suppress(NameError, AttributeError):
+                node.type = eval(text, inspect.unwrap(type(self.root).forward).__globals__)
         return node
 
     def create_proxy(self, *args: Any, **kwargs: Any) -> Any:
@@ -165,10 +179,16 @@ class FaithfulTracer(torch.fx.Tracer):
         watched = []
 
         def watch(arg: Any) -> Any:
-            if is_stock or type(arg) not in (list, dict):
+            kind = type(arg)
+            if is_dataclass(kind) and not arg.__dataclass_params__.frozen and not is_stock:
+                self._object_to(f"gives a {kind.__name__} to {path}, which may change it unseen")
+            if is_stock or kind not in (tuple, list, dict, OrderedDict):
                 return arg
-            given = self.create_node("call_function", type(arg), (self.create_arg(arg),), {})
-            watched.append((self.create_node("call_function", type(arg), (given,), {}), given))
+            if kind is tuple:
+                return tuple(map(watch, arg))
+            items = [*map(watch, arg)] if kind is list else {k: watch(v) for k, v in arg.items()}
+            given = self.create_node("call_function", kind, (self.create_arg(items),), {})
+            watched.append((self.create_node("call_function", kind, (given,), {}), given))
             return given
 
         args, kwargs = tuple(map(watch, args)), {key: watch(arg) for key, arg in kwargs.items()}

@@ -36,13 +36,23 @@ _UNRECORDED_CALLS = {inspect.unwrap(function).__code__: why for function, why in
 
 
 class Watcher:
-    """Calls ``object_to(reason)`` or ``failed(error)`` while the offending line runs."""
+    """Knows the line of the model that is running.
+
+    Args:
+        object_to: called with the reason while a line runs that a graph cannot repeat.
+        failed: called with an error as it is raised.
+        entering: called with the model's frames before a function first runs.
+    """
 
     def __init__(
-        self, object_to: Callable[[str], None], failed: Callable[[Exception], None]
+        self,
+        object_to: Callable[[str], None],
+        failed: Callable[[Exception], None],
+        entering: Callable[[list[FrameType]], None],
     ) -> None:
         self._object_to = object_to
         self._failed = failed
+        self._entering = entering
         self._checks: dict[CodeType, dict[int, list[Check]]] = {}
         self._frames: list[FrameType] = []
         self._error: BaseException | None = None
@@ -75,6 +85,7 @@ class Watcher:
             self._frames.append(frame)
             if frame.f_code not in self._checks:
                 self._checks[frame.f_code] = find_checks(self._frames)
+                self._entering(self._frames)
             return self._on_line
         if frame.f_code in _UNRECORDED_CALLS:
             self._object_to(_UNRECORDED_CALLS[frame.f_code])
