@@ -307,6 +307,20 @@ def test_caches_outside_the_model_hold_no_proxy_afterwards():
         assert_same(fused(x), module(x))
 
 
+def test_a_first_import_inside_forward_is_not_traced(tmp_path, monkeypatch):
+    (tmp_path / "late_constants.py").write_text("import time, torch\nRAMP = torch.arange(3)")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def forward(_, x):
+        from late_constants import RAMP
+
+        return x * RAMP
+
+    fused = embmods.fuse(model(forward))
+    assert_same(sys.modules.pop("late_constants").RAMP, torch.arange(3))
+    assert fused(torch.ones(3)).tolist() == [0, 1, 2]
+
+
 def test_postponed_annotations_reach_torchscript():
     def forward(_, xs: "list[torch.Tensor]") -> "torch.Tensor":
         return torch.cat([xs[0][1:], xs[1][:1]])

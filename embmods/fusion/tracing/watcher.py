@@ -8,7 +8,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import CodeType, FrameType
 from typing import Any
 
@@ -56,6 +56,7 @@ class Watcher:
         self._checks: dict[CodeType, dict[int, list[Check]]] = {}
         self._frames: list[FrameType] = []
         self._error: BaseException | None = None
+        self._import: ExitStack | None = None
         self.location_of_error = ""
 
     @property
@@ -81,6 +82,13 @@ class Watcher:
 
     def _on_call(self, frame: FrameType, event: str, arg: Any) -> Any:
         name = frame.f_globals.get("__name__", "")
+        if self._import is not None:
+            return None
+        if frame.f_code.co_name == "_find_and_load":
+            # An import inside forward is no part of the model, and must make real tensors.
+            self._import = ExitStack()
+            self._import.enter_context(torch._C.DisableTorchFunction())
+            return self._on_import
         if _is_model_code(name):
             self._frames.append(frame)
             if frame.f_code not in self._checks:
@@ -90,6 +98,12 @@ class Watcher:
         if frame.f_code in _UNRECORDED_CALLS:
             self._object_to(_UNRECORDED_CALLS[frame.f_code])
         return None
+
+    def _on_import(self, frame: FrameType, event: str, arg: Any) -> Any:
+        if event == "return" and self._import is not None:
+            self._import.close()
+            self._import = None
+        return self._on_import
 
     def _on_line(self, frame: FrameType, event: str, arg: Any) -> Any:
         for check in self._checks[frame.f_code].get(frame.f_lineno, ()):
