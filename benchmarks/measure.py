@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 import embmods
 from benchmarks.calls import Batch, Gradients, Step, check, tensors_in
 from benchmarks.case import MIB, Case, Contender, Workload
-from benchmarks.modes import compile_for, compile_overhead
+from benchmarks.modes import compile_for, empty_call
 from benchmarks.results import Row
 from benchmarks.timing import peak_memory, time_interleaved
 
@@ -130,9 +130,9 @@ def measure_row(case: Case, run: Pass, mode: str, settings: Settings) -> Row:
         except Exception as error:
             left_out[name] = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0][:90]
     row = Row(case.name, PASSES[backward], mode, torch.get_num_threads(), left_out)
-    overhead = 0.0
+    shortest = overhead = 0.0
     if any(entries[name][1] == "compiled" for name in calls):
-        overhead = compile_overhead(backward, settings.device)
+        shortest, overhead = empty_call(backward, settings.device)
     if "embmods" not in calls or not settings.timed:
         return row
 
@@ -147,12 +147,11 @@ def measure_row(case: Case, run: Pass, mode: str, settings: Settings) -> Row:
     )
     for name in calls:
         if entries[name][1] == "compiled":
-            median = times[name].median  # noise must not take a short call down to nothing
-            times[name] = times[name]._replace(median=max(median - overhead, median / 10))
+            times[name] = times[name]._replace(median=max(times[name].median - overhead, shortest))
     narrow = run.workload.narrow_table_bytes
     row = replace(row, times=times, written=sum(written) // len(written), narrow_table=narrow)
     peaks = {name: peak_memory(calls[name][0], cuda) for name in ["embmods", *row.peers[:1]]}
-    return replace(row, peak_bytes=peaks)
+    return replace(row, peak_bytes=peaks, compile_overhead=overhead)
 
 
 def passes(case: Case, settings: Settings) -> Iterator[Pass]:

@@ -37,11 +37,11 @@ class _Empty(nn.Module):
 
 
 @cache
-def compile_overhead(backward: bool, device: str) -> float:
-    """What a compiled call on one element takes beyond the same eager call."""
+def empty_call(backward: bool, device: str) -> tuple[float, float]:
+    """Seconds for an eager call on one element, and how many more it takes when compiled."""
     batch = Batch((torch.ones(1, device=device),), 0 if backward else None, Gradients())
     compiled = batch.step(compile_for(_Empty(), [batch]))
     compiled()
     calls = {"compiled": [compiled], "eager": [batch.step(_Empty())]}
     times = time_interleaved(calls, cuda=device != "cpu")
-    return max(times["compiled"].median - times["eager"].median, 0)
+    return times["eager"].median, max(times["compiled"].median - times["eager"].median, 0)

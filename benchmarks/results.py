@@ -19,6 +19,7 @@ class Row:
     written: int = 0  # bytes, in the mean call
     narrow_table: int = 0  # see Workload.narrow_table_bytes
     peak_bytes: dict[str, int] = field(default_factory=dict)  # embmods, then the fastest peer
+    compile_overhead: float = 0.0  # seconds taken off each compiled contender's time
 
     @property
     def label(self) -> str:
