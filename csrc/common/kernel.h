@@ -1,7 +1,7 @@
 // The line between operators, which know torch, and kernels, which see only a plan.
 #pragma once
 
-#include <cstdint>
+#include "common/element.h"
 
 namespace embmods {
 
@@ -11,14 +11,14 @@ enum class Target { baseline, avx2, avx512, cuda };
 class Services {
  public:
   struct Sorted {
-    const int64_t* keys;
+    Ints keys;
     const int64_t* positions;
   };
 
   virtual void* stream() = 0;
   // Replaces each value by the sum up to and including it.
   virtual void running_sums(int64_t* values, int64_t count) = 0;
-  virtual Sorted stable_sort(int64_t* keys, int64_t count) = 0;
+  virtual Sorted stable_sort(Ints keys, int64_t count) = 0;
 
   template <class T>
   T* scratch(int64_t count) {

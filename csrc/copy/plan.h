@@ -32,6 +32,20 @@ struct Segment {
   bool sums_in_double;
 };
 
+// A segment that writes nothing, and only checks its indices.
+inline Segment index_check(Ints index, int64_t count, int64_t limit) {
+  return {nullptr, count, 1, 0, 0, 0, index, limit, 0, 0, Dtype::byte, false};
+}
+
+inline int64_t row_bytes(const Segment& segment) {
+  return segment.blocks * segment.width * size_of(segment.dtype);
+}
+
+// Whether neighbouring segments are best run together, as parts of the same rows.
+inline bool in_one_band(const Segment& a, const Segment& b) {
+  return a.rows == b.rows && a.row_stride != row_bytes(a) && b.row_stride != row_bytes(b);
+}
+
 // No two segments write the same element, so they may run in any order.
 struct CopyPlan {
   std::vector<Segment> segments;

@@ -62,8 +62,7 @@ void CopyPlanner::add_indexed(const Window& target, const Window& source, IntArr
   if (shape[0] == 0) return;
   const bool empty = std::find(shape.begin(), shape.end(), 0) != shape.end();
   if (!empty) return add_segments(target, source, shape, index, source_rows);
-  plan_.segments.push_back(
-      {nullptr, shape[0], 1, 0, 0, 0, index, source_rows, 0, 0, Dtype::byte, false});
+  plan_.segments.push_back(index_check(index, shape[0], source_rows));
 }
 
 void CopyPlanner::add_segments(const Window& target, c10::ArrayRef<Window> terms, IntArrayRef shape,

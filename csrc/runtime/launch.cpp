@@ -55,21 +55,21 @@ void* TorchServices::scratch_bytes(int64_t bytes) {
   return temporaries_.emplace_back(new_output({bytes}, at::kByte, device_)).mutable_data_ptr();
 }
 
-Tensor TorchServices::as_tensor(int64_t* values, int64_t count) const {
-  return at::for_blob(values, {count})
-      .options(at::TensorOptions(device_).dtype(at::kLong))
+Tensor TorchServices::as_tensor(Ints values, int64_t count) const {
+  return at::for_blob(const_cast<void*>(values.data), {count})
+      .options(at::TensorOptions(device_).dtype(values.wide ? at::kLong : at::kInt))
       .target_device(device_)
       .make_tensor();
 }
 
 void TorchServices::running_sums(int64_t* values, int64_t count) {
-  as_tensor(values, count).cumsum_(0);
+  if (count > 0) as_tensor({values, 1, true}, count).cumsum_(0);
 }
 
-Services::Sorted TorchServices::stable_sort(int64_t* keys, int64_t count) {
+Services::Sorted TorchServices::stable_sort(Ints keys, int64_t count) {
   auto [sorted, positions] = as_tensor(keys, count).sort(std::optional<bool>(true), 0, false);
   temporaries_.insert(temporaries_.end(), {sorted, positions});
-  return {sorted.const_data_ptr<int64_t>(), positions.const_data_ptr<int64_t>()};
+  return {as_ints(sorted), positions.const_data_ptr<int64_t>()};
 }
 
 int64_t threads_for(int64_t bytes) {

@@ -15,11 +15,11 @@ class TorchServices final : public Services {
   explicit TorchServices(at::Device device);
   void* stream() override;
   void running_sums(int64_t* values, int64_t count) override;
-  Sorted stable_sort(int64_t* keys, int64_t count) override;
+  Sorted stable_sort(Ints keys, int64_t count) override;
 
  private:
   void* scratch_bytes(int64_t bytes) override;
-  Tensor as_tensor(int64_t* values, int64_t count) const;
+  Tensor as_tensor(Ints values, int64_t count) const;
 
   at::Device device_;
   c10::OptionalDeviceGuard guard_;

@@ -158,7 +158,7 @@ class Build:
                 add(source, "compile", "$kernel -x c++")
         elif self.nvcc:
             nvcc = [self.nvcc, "-std=c++17", "-O3", *cuda_architecture_flags(self.nvcc), *defines]
-            nvcc += ["-Xcompiler=-fPIC,-fvisibility=hidden"]
+            nvcc += ["--fmad=false", "-Xcompiler=-fPIC,-fvisibility=hidden"]
             if is_strict():
                 nvcc += ["-Werror=all-warnings", "-Xptxas=--warn-on-spills,--warning-as-error"]
                 nvcc += [f"-Xcompiler={','.join(warnings)}"]

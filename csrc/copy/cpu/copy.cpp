@@ -20,19 +20,13 @@ struct Band {
   int64_t row_cost;
 };
 
-int64_t row_bytes(const Segment& segment) {
-  return segment.blocks * segment.width * size_of(segment.dtype);
-}
-
 int64_t row_cost(const Segment& segment) {
   return (row_bytes(segment) + segment.blocks * kRunCost) * greater(segment.num_terms, 1);
 }
 
 Band band_at(const Segment* begin, const Segment* limit) {
-  const auto fills_rows = [](const Segment& s) { return s.row_stride == row_bytes(s); };
   Band band{begin, begin + 1, row_cost(*begin)};
-  while (band.end != limit && band.end->rows == begin->rows && band.row_cost < kMaxBandBytes &&
-         !fills_rows(*begin) && !fills_rows(*band.end)) {
+  while (band.end != limit && band.row_cost < kMaxBandBytes && in_one_band(*begin, *band.end)) {
     band.row_cost += row_cost(*band.end++);
   }
   return band;

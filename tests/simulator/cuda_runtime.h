@@ -1,0 +1,56 @@
+// Stands in for CUDA's header, so that g++ compiles the cuda/ files and runs their grids on the
+// host. That checks indexing, alignment and splitting. It says nothing of races, streams or speed.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <stdexcept>
+
+#define CUDART_VERSION 13000
+#define __CUDA_ARCH_LIST__ 0
+#define __device__
+#define __global__
+#define __grid_constant__
+#define __launch_bounds__(...)
+#define __forceinline__ inline
+
+#undef assert
+#define assert(condition) \
+  ((condition) ? void() : throw std::runtime_error("device-side assertion: " #condition))
+
+struct dim3 {
+  dim3(unsigned x = 1) : x(x) {}
+  unsigned x;
+};
+
+struct alignas(16) uint4 {
+  uint32_t x, y, z, w;
+};
+
+inline thread_local dim3 gridDim, blockIdx, threadIdx;
+
+using cudaStream_t = struct Stream*;
+enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration };
+
+inline const char* cudaGetErrorString(cudaError_t) {
+  return "invalid configuration argument";
+}
+
+template <class T>
+void atomicAdd(T* sum, T value) {
+  *sum += value;
+}
+
+template <class Parameters>
+cudaError_t cudaLaunchKernel(void (*kernel)(Parameters), dim3 grid, dim3 block, void** arguments,
+                             size_t, cudaStream_t) {
+  static_assert(sizeof(Parameters) <= 32764);
+  if (grid.x == 0 || grid.x > 0x7fffffff || block.x > 1024) return cudaErrorInvalidConfiguration;
+  // A GPU promises no order, so this runs the threads backwards. Three blocks stand for the whole
+  // grid: the kernels stride over it, and copying their parameters for each thread is slow.
+  gridDim = grid.x < 3 ? grid.x : 3;
+  for (blockIdx.x = gridDim.x; blockIdx.x-- > 0;) {
+    for (threadIdx.x = block.x; threadIdx.x-- > 0;) kernel(*static_cast<Parameters*>(arguments[0]));
+  }
+  return cudaSuccess;
+}
