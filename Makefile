@@ -9,7 +9,7 @@ INSTALLED := $(VENV)/installed
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile
 CXX_FILES = $(shell find csrc examples tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
-.PHONY: demo test test-slow lint bench library
+.PHONY: demo test test-slow sanitize lint bench gpu-check library
 
 demo: library
 	$(BIN)/python examples/train_dlrm.py $(ARGS)
@@ -19,6 +19,16 @@ test: library
 
 test-slow: library
 	$(PYTEST) -m slow $(ARGS)
+
+# The operator tests under AddressSanitizer and UBSan: the CPU kernels, then the CUDA ones on a
+# simulated grid.
+sanitize: $(INSTALLED)
+	$(BIN)/python -m tests.simulator cpu --numprocesses 2 $(ARGS)
+	$(BIN)/python -m tests.simulator grid --numprocesses 2 $(ARGS)
+
+# For a machine with a GPU and no network, so it uses the Python that is there.
+gpu-check:
+	$(PYTHON) tests/gpu_check.py $(ARGS)
 
 bench: library
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -24,11 +24,11 @@ FLAGS = [
 ]
 
 
-def build(root=ROOT, folder=FOLDER):
-    """Compile the sources under `root`, without importing embmods, which would compile too."""
-    builder = runpy.run_path(str(root / "embmods" / "_native" / "build.py"))
+def build():
+    """Bring the library up to date without importing embmods, which would compile too."""
+    builder = runpy.run_path(str(ROOT / "embmods" / "_native" / "build.py"))
     torch_root = Path(find_spec("torch").origin).parent
-    return builder["Build"](torch_root, folder, None, FLAGS, cuda_on_host=True).run()
+    return builder["Build"](torch_root, FOLDER, None, FLAGS, cuda_on_host=True).run()
 
 
 def run_python(arguments, library, on_grid, **options):
