@@ -1,6 +1,7 @@
 // FBGEMM's operators for permuting and regrouping pooled embeddings.
 #include "copy/columns.h"
 #include "copy/table_columns.h"
+#include "runtime/launch.h"
 
 namespace embmods {
 namespace {
@@ -9,7 +10,8 @@ using Strings = std::vector<std::vector<std::string>>;
 
 // Reading is free on the CPU. Elsewhere it waits for the device, or makes a data-dependent size.
 SymInt result_width(const Tensor& pooled_embs, TensorList table, bool allow_duplicates) {
-  if (pooled_embs.is_cpu() && !at::areAnyTensorSubclassLike(table)) {
+  const bool on_host = pooled_embs.is_cpu() && target_for(at::kCPU) != Target::cuda;
+  if (on_host && !at::areAnyTensorSubclassLike(table)) {
     return permuted_width(pooled_embs, table);
   }
   if (!allow_duplicates && table[0].sym_numel() == table[1].sym_numel() + 1) {
