@@ -11,6 +11,10 @@ from embmods import _native, _shapes
 _native.load()
 _shapes.register()
 
+# PyTorch refuses these with a good message, but as a RuntimeError: an argument that does not fit
+# the schema, a nested tensor, dtypes with no common one, and a negated view to be written to.
+_WRONG_TYPE = "Expected a value of type", "Could not run", "Promotion for", "mutable TensorLists"
+
 
 def operator(name: str) -> Callable[..., Any]:
     """Wrap ``torch.ops.embmods.<name>`` so that an argument of the wrong type is a TypeError."""
@@ -20,8 +24,7 @@ def operator(name: str) -> Callable[..., Any]:
         try:
             return packet(*args)
         except RuntimeError as error:
-            # PyTorch's schema parser names the argument and its value, but as a RuntimeError.
-            if "Expected a value of type" in str(error):
+            if any(phrase in str(error) for phrase in _WRONG_TYPE):
                 raise TypeError(str(error)) from None
             raise
 

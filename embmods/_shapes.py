@@ -20,8 +20,11 @@ def _combined(
             f"include_last_offsets has {flags.numel()} entries, expected {len(indices)}, "
             "as indices_list has"
         )
-    if flags.is_meta and not ids.is_meta:
-        raise ValueError("include_last_offsets is on meta, expected it on the CPU")
+    # One tensor on meta brings a call here, even if the others are real and the result must be too.
+    unchecked = {f"per_sample_weights[{f}]": entry for f, entry in enumerate(weights)}
+    for name, tensor in {"include_last_offsets": flags, **unchecked}.items():
+        if tensor.is_meta and not ids.is_meta:
+            raise ValueError(f"{name} is on meta, expected {ids.device}, where indices_list is")
     if batch_size is not None:
         num_offsets = len(offsets) * batch_size + 1
     elif type(flags) is Tensor and not flags.is_meta:  # Real flags beside inputs on meta.

@@ -54,7 +54,7 @@ def listed(results):
 
 
 def bits(x):
-    return x.detach().resolve_conj().resolve_neg().flatten().clone().view(torch.uint8)
+    return x.detach().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
 
 def assert_same_bits(actual, expected):

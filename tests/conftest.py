@@ -9,6 +9,16 @@ ON_SIMULATED_GRID = bool(os.environ.get("EMBMODS_SIMULATE_CUDA"))
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the operator tests put their tensors")
+    parser.addoption(
+        "--fuzz-minutes", type=float, default=0, help="run the property tests with fresh seeds"
+    )
+
+
+def pytest_terminal_summary(terminalreporter):
+    reports = terminalreporter.getreports("passed")
+    cases = sum(dict(report.user_properties).get("cases", 0) for report in reports)
+    if cases:
+        terminalreporter.write_line(f"property tests: {cases:,} cases passed")
 
 
 @pytest.fixture(scope="session")

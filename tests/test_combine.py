@@ -20,6 +20,7 @@ from checker import (
 )
 
 from embmods import TBEInputCombiner
+from embmods.functional import combine_tbe_inputs
 
 pytestmark = pytest.mark.operator
 
@@ -244,3 +245,14 @@ def test_bad_counts(device):
 def test_bad_settings(settings, error, message):
     with pytest.raises(error, match=message):
         TBEInputCombiner(**settings)
+
+
+def test_a_number_is_no_index_dtype(device):
+    with pytest.raises(TypeError, match="index_dtype is the number -1"):
+        combine_tbe_inputs(*features([[1]], device), index_dtype=-1)
+
+
+def test_empty_weights_on_meta_do_not_make_a_real_call_a_fake_one(device):
+    arguments = *features([[1]], device), [torch.empty(0, device="meta")], torch.tensor([True])
+    with pytest.raises(ValueError, match=r"per_sample_weights\[0\] is on meta"):
+        torch.ops.embmods.tbe_input_combine(*arguments)

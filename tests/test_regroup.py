@@ -155,7 +155,10 @@ def test_bad_settings(keys, lengths, groups, error, message):
         RegroupPooledEmbeddings(keys, lengths, groups)
 
 
-def test_bad_out_dtype():
+def test_bad_out_dtype(device):
+    for out_dtype in (torch.qint8, torch.bits8, -1, 100):
+        with pytest.raises(TypeError, match=r"out_dtype is \w+, expected a bool"):
+            regroup_pooled_embeddings(values_for(2, device), KEYS, LENGTHS, GROUPS, out_dtype)
     with pytest.raises(TypeError, match="out_dtype is 'half', expected"):
         RegroupPooledEmbeddings(KEYS, LENGTHS, GROUPS, "half")
 

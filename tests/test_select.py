@@ -183,6 +183,7 @@ def test_index_into_no_rows(module, device, data_fault):
 
 
 @both
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 def test_bad_arguments(module, device):
     x, i = data((4, 3), device), row_ids(4, 2, device)
     for inputs, indices, error, message in [
@@ -195,6 +196,7 @@ def test_bad_arguments(module, device):
         ([x, x.to("meta")], [i, i], ValueError, r"inputs\[1\] is on meta, expected"),
         ([x], [i.to("meta")], ValueError, r"indices\[0\] is on meta, expected"),
         ([x.to_sparse()], [i], TypeError, r"inputs\[0\] is a sparse"),
+        ([torch.nested.nested_tensor([x, x])], [i], TypeError, "NestedTensor"),
         ([x, None], [i, i], TypeError, "inputs"),
         ([x], [[0, 1]], TypeError, "indices"),
     ]:
@@ -202,8 +204,10 @@ def test_bad_arguments(module, device):
             module(inputs, indices)
 
 
-def test_cat_needs_matrices_and_one_count(device):
+def test_cat_needs_matrices_one_count_and_a_common_dtype(device):
     x, i = data((4, 3), device), row_ids(4, 2, device)
+    with pytest.raises(TypeError, match="Float8_e5m2 and Float"):
+        select_cat([x.to(torch.float8_e5m2), x], [i, i])
     with pytest.raises(ValueError, match=r"inputs\[1\] has 3 dimensions, expected 2"):
         select_cat([x, x[None]], [i, i])
     with pytest.raises(ValueError, match=r"indices\[1\] has length 1, expected 2"):

@@ -154,6 +154,31 @@ def test_out_and_inputs_may_be_separate_windows_of_one_buffer(device):
     assert_same_bits(big, expected)
 
 
+def test_out_takes_lazily_conjugated_and_negated_inputs(device):
+    x, out = data((3,), device, torch.complex64), data((6,), device, torch.complex64)
+    slice_scatter([x.conj(), x._neg_view()], [[], []], [[], []], out=out)
+    assert_same_bits(out, torch.cat([x.conj_physical(), -x]))
+
+
+def test_out_that_is_accepted_shares_nothing_with_the_input(device):
+    rng, accepted = random.Random(0), 0
+    for _ in range(1000):
+        buffer, shape = torch.arange(64, device=device), (rng.randint(1, 3), rng.randint(1, 3))
+        x, out = (
+            buffer.as_strided(shape, (rng.randint(0, 9), rng.randint(0, 9)), rng.randint(0, 9))
+            for _ in range(2)
+        )
+        read, written = x.flatten().tolist(), out.flatten().tolist()
+        try:
+            slice_scatter([x], [[]], [[]], out=out)
+        except ValueError:
+            continue
+        accepted += 1
+        assert len(set(written) - set(read)) == len(written)
+        assert out.flatten().tolist() == read
+    assert accepted > 200
+
+
 def test_out_counts_as_an_edit_in_place(device):
     (weight,), out = as_leaves([data((3,), device)]), data((3,), device)
     loss = (weight * out).sum()
@@ -178,6 +203,7 @@ def test_bad_out_is_left_untouched(device):
         ([x, x], window[:1].expand(4, 6), ValueError, "out has shape .* overlap"),
         ([x, x], big.as_strided((4, 6), (5, 1)), ValueError, "out has shape .* overlap"),
         ([x, big[:, 5:8]], window, ValueError, r"out may share memory with inputs\[1\]"),
+        ([x, x], window._neg_view(), ValueError, "out is a conjugated or negated view"),
         ([x, *as_leaves([x])], window, ValueError, r"inputs\[1\] requires a gradient"),
         ([x, x], *as_leaves([window]), ValueError, "out requires a gradient"),
         ([x, x[:3]], window, ValueError, r"inputs\[1\] has size 3"),

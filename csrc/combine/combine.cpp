@@ -11,6 +11,8 @@ constexpr int64_t kMaxBatchSize = std::numeric_limits<int32_t>::max();
 
 void check_settings(const CombineSettings& settings) {
   const auto& dtype = settings.index_dtype;
+  TORCH_CHECK_TYPE(!dtype || in_range(static_cast<int64_t>(*dtype), c10::NumScalarTypes - 1),
+                   "index_dtype is the number ", static_cast<int>(*dtype), ", expected a dtype");
   TORCH_CHECK_TYPE(!dtype || dtype == at::kInt || dtype == at::kLong, "index_dtype is ",
                    spelled(*dtype), ", expected torch.int32 or torch.int64");
   const auto& batch = settings.batch_size;

@@ -67,8 +67,10 @@ Routing route_regroup(TensorList values, IntArrayRef lengths, IntArrayRef keys_p
   check_count(length(values), "values", length(keys_per_value), "keys");
   TORCH_CHECK_VALUE(!values.empty() || group_sizes.empty(),
                     "values is empty, expected at least one tensor to give the batch size");
-  TORCH_CHECK_TYPE(!out_dtype || !c10::isQIntType(*out_dtype), "out_dtype is ", spelled(*out_dtype),
-                   ", expected one that is not quantized");
+  TORCH_CHECK_TYPE(!out_dtype || at::isFloatingType(*out_dtype) || at::isComplexType(*out_dtype) ||
+                       at::isIntegralType(*out_dtype, /*includeBool=*/true),
+                   "out_dtype is ", *out_dtype,
+                   ", expected a bool, integer, float or complex dtype");
   check_parts(keys_per_value, "keys_per_value", length(lengths), "lengths");
   check_parts(group_sizes, "group_sizes", length(members), "members");
   Arguments arguments;

@@ -61,9 +61,22 @@ void slice_scatter_out(TensorList inputs, IntArrayRef starts, IntArrayRef ends,
   move_routes(inputs, routing, out);
 }
 
+const Operator<decltype(slice_scatter_out)> out_op("embmods::slice_scatter_out");
+
+// PyTorch's own handling of lazily conjugated or negated views fails on an `out` that is one.
+void slice_scatter_out_of_views(TensorList inputs, IntArrayRef starts, IntArrayRef ends,
+                                IntArrayRef num_bounds, int64_t dim, const Tensor& out) {
+  TORCH_CHECK_VALUE(!out.is_conj() && !out.is_neg(),
+                    "out is a conjugated or negated view, expected an ordinary tensor");
+  Tensors resolved;
+  for (const Tensor& input : inputs) {
+    resolved.push_back(input.defined() ? input.resolve_conj().resolve_neg() : input);
+  }
+  out_op(resolved, starts, ends, num_bounds, dim, out);
+}
+
 void slice_scatter_out_autograd(TensorList inputs, IntArrayRef starts, IntArrayRef ends,
                                 IntArrayRef num_bounds, int64_t dim, const Tensor& out) {
-  static const Operator<decltype(slice_scatter_out)> op("embmods::slice_scatter_out");
   for (int64_t i = 0; i <= length(inputs); ++i) {
     const bool is_out = i == length(inputs);
     TORCH_CHECK_VALUE(!needs_gradient(is_out ? out : inputs[i]),
@@ -71,7 +84,7 @@ void slice_scatter_out_autograd(TensorList inputs, IntArrayRef starts, IntArrayR
                       " requires a gradient, which out= cannot give: leave out unset, or call "
                       "under torch.no_grad()");
   }
-  op.below_autograd(inputs, starts, ends, num_bounds, dim, out);
+  out_op.below_autograd(inputs, starts, ends, num_bounds, dim, out);
 }
 
 }  // namespace
@@ -150,6 +163,9 @@ TORCH_LIBRARY_FRAGMENT(embmods, m) {
          "slice_scatter_out(Tensor[] inputs, int[] starts, int[] ends, int[] num_bounds, int dim, "
          "Tensor(a!) out) -> ()",
          slice_scatter_out, slice_scatter_out_autograd);
+  for (c10::DispatchKey key : {c10::DispatchKey::Conjugate, c10::DispatchKey::Negative}) {
+    m.impl("slice_scatter_out", torch::dispatch(key, slice_scatter_out_of_views));
+  }
 }
 
 }  // namespace embmods
