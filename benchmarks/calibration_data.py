@@ -14,6 +14,7 @@ MODELS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "shifted": lambda true, centred: true + 1,
     "overconfident": lambda true, centred: 2 * true,
     "bent": lambda true, centred: true + 0.5 * torch.sin(1.5 * centred) + 0.7 * centred.relu(),
+    "heavy-tailed": lambda true, centred: true + 0.3 * centred**3,
 }
 
 

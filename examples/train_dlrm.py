@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import sys
 from pathlib import Path
 
@@ -66,7 +67,11 @@ def calibrate_and_score(model: ClickModel, data: ClickData) -> dict[str, dict[st
     model.calibration.update(logits, labels, downsampled=False)
 
     held_out = logits_of(model, data, data.test)
-    predictions = {"raw": held_out.sigmoid(), "calibrated": model.calibration(held_out)}
+    predictions = {
+        "raw": held_out.sigmoid(),
+        "shifted": (held_out + math.log(NEGATIVES_KEPT)).sigmoid(),
+        "calibrated": model.calibration(held_out),
+    }
     for method in ("isotonic", "sigmoid"):
         predictions[method] = calibrate_with_sklearn(method, logits, labels, held_out)
     return {name: score(p, data.labels(data.test)) for name, p in predictions.items()}

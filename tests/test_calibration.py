@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 from embmods import HistogramBinningCalibration
 
+pytestmark = pytest.mark.operator
 every_setting = pytest.mark.parametrize("settings", SETTINGS.values(), ids=SETTINGS)
 
 
@@ -62,6 +63,15 @@ def test_extreme_logits_fall_into_the_end_bins(rule, num_bins, device):
     assert module.bin_ids(logits).tolist() == [0] * 3 + [num_bins - 1] * 3 + [-1]
     module.update(logits, logits > 0)
     assert module(logits).isnan().tolist() == [False] * 6 + [True]
+
+
+@every_setting
+def test_logits_far_beyond_the_data(settings, device):
+    module = fitted(settings, device)
+    logits = torch.tensor([-500, -70, -33, 17, 25, 500], dtype=torch.float64, device=device)
+    assert_close(module(logits), reference.calibrate(module, logits), rtol=1e-9, atol=1e-300)
+    assert torch.autograd.gradcheck(lambda x: module(x).log(), logits[1:-1].requires_grad_())
+    assert module(logits.new_tensor([-math.inf, -1e300, 1e300, math.inf])).isfinite().all()
 
 
 def test_bins_are_closed_on_the_right(device):
@@ -122,8 +132,18 @@ def test_refuses_bad_calls(settings, device):
         module(logits, ones[:3])
     with pytest.raises(TypeError, match="segment_value"):
         module(logits, ones.float())
-    with pytest.raises(TypeError, match="logits"):
-        module(ones)
+    for not_floats in (ones, [0.5], None):
+        with pytest.raises(TypeError, match="logits"):
+            module(not_floats)
+    with pytest.raises(ValueError, match="segment_value"):
+        module(logits, ones.to("meta"))
+
+
+def test_refuses_boundaries_that_were_made_to_fall(device, data_fault):
+    module = fitted(SETTINGS["fbgemm_boundaries"], device)
+    module.bin_boundaries[3] = 0.05
+    with data_fault(ValueError, match=r"bin_boundaries\[3\] is 0.05"):
+        module(torch.zeros(4, device=device))
 
 
 def test_refuses_tables_that_are_too_short(device):

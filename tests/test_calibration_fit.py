@@ -1,5 +1,8 @@
 """The default rule: its guarantees, and its quality where the true rates are known."""
 
+import math
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from calibration_reference import batch
@@ -87,6 +90,27 @@ def test_tames_logits_beyond_the_range_of_the_bins(distort):
     assert logits.min() < -32 and logits.max() > 32
     module.update(logits, true.sigmoid().bernoulli())
     assert excess_loss(module(logits), true.sigmoid()) < 0.002
+
+
+@pytest.mark.parametrize("logit", [-math.inf, math.inf])
+@pytest.mark.parametrize("label", [0, 1])
+def test_one_infinite_logit_does_not_spoil_the_rest(logit, label):
+    train, test = draw("shifted", 0.3, 2000), draw("shifted", 0.3, 10_000)
+    train.logits[0], train.labels[0] = logit, label
+    module = HistogramBinningCalibration()
+    module.update(train.logits, train.labels)
+    assert excess_loss(module(test.logits), test.true_rates) < 0.005
+
+
+def test_threads_leave_the_fit_of_all_their_counts():
+    module, batches = HistogramBinningCalibration(), [batch(500)[:2] for _ in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        for _ in range(10):
+            list(pool.map(lambda data: module.update(*data), batches))
+            curve = module.curve.clone()
+            module.refit()
+            assert torch.equal(curve, module.curve)
+    assert module.bin_num_examples.sum() == 20_000
 
 
 def test_forty_segments_beat_one_curve_and_separate_fits():

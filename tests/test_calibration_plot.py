@@ -28,7 +28,8 @@ def test_shows_one_segment_before_and_after(device):
     assert counts.sum() == pytest.approx(40_000)
     assert (before[0] - before[1]).max() > 0.2
     assert (after[0] - after[1]).abs().max() < 0.03
-    assert (drawn(plot_reliability(module, segment=1))[0].diff(dim=0) > 0).all()
+    # The other segment's own logits are right, whatever positive_weight makes of them.
+    assert drawn(plot_reliability(module, segment=1))[0].diff(dim=0).abs().max() < 0.03
     assert drawn(plot_reliability(module))[2].sum() == pytest.approx(100_000)
 
 

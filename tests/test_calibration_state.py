@@ -19,6 +19,7 @@ from torch import nn
 
 from embmods import HistogramBinningCalibration
 
+pytestmark = pytest.mark.operator
 every_setting = pytest.mark.parametrize("settings", SETTINGS.values(), ids=SETTINGS)
 both_rules = pytest.mark.parametrize("name", ["default_segments", "fbgemm_boundaries"])
 

@@ -10,6 +10,8 @@ from torch.testing import assert_close
 
 from embmods import HistogramBinningCalibration
 
+pytestmark = pytest.mark.operator
+
 
 @pytest.mark.parametrize("settings", SETTINGS.values(), ids=SETTINGS)
 @pytest.mark.parametrize("downsampled", [False, True])
@@ -33,6 +35,15 @@ def test_labels_of_any_dtype(dtype, device):
     module = HistogramBinningCalibration(1, device=device)
     module.update(torch.zeros(3, device=device), torch.tensor([1, 0, 1], device=device).to(dtype))
     assert (module.bin_num_examples.item(), module.bin_num_positives.item()) == (3, 2)
+
+
+def test_strided_arguments(device):
+    module, twin = (HistogramBinningCalibration(num_segments=3, device=device) for _ in range(2))
+    logits, labels, weights = torch.rand(20, 5, 3, device=device).transpose(0, 2)
+    arguments = (logits, labels, torch.randint(3, (20, 5), device=device).T, None, weights)
+    module.update(*arguments)
+    twin.update(*(None if tensor is None else tensor.flatten() for tensor in arguments))
+    assert_close(module.state_dict(), twin.state_dict())
 
 
 def test_nan_logits_are_skipped(device):

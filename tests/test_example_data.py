@@ -34,6 +34,8 @@ SAME_DATA = {
     "byte-order mark": lambda text: "\ufeff" + text,
     "empty rows": lambda text: text.replace("\n", "\n\n \n\t\t\n"),
     "header in capitals": lambda text: text.replace("_id:token", "_ID:Token"),
+    "accents as separate characters": lambda text: text.replace("ã", "a\u0303"),
+    "no-break space": lambda text: text.replace("o P", "o\u00a0P"),
     "trailing tabs": each_row(lambda cells: [*cells, ""]),
     "quoted": each_row(lambda cells: [f'"{cell}"' for cell in cells]),
     "spaces": each_row(lambda cells: [f" {cell} " for cell in cells]),

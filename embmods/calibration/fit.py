@@ -4,6 +4,7 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from embmods.calibration.curve import NUM_KNOTS, rising_curve
 from embmods.calibration.regression import fit_one, fit_segments
@@ -57,13 +58,15 @@ def fit_curve(histogram: Histogram) -> Tensor:
     seen = examples.sum(1) > 0
     is_segmented = bool(seen.sum() > 1)
     num_waves = NUM_WAVES_WITH_SEGMENTS if is_segmented else NUM_WAVES
-    features = _features(pooled_logits, pooled_examples, num_waves)
+    tails = _tails(pooled_logits, pooled_examples)
+    features = torch.cat([_features(pooled_logits, pooled_examples, num_waves), tails], dim=1)
 
-    priors = _variances(SHARED_PRIORS, num_waves)
+    # Under every prior the tails are free, so that a stray logit cannot tilt the whole curve.
+    priors = pad(_variances(SHARED_PRIORS, num_waves), (0, tails.shape[1]), value=1.0)
     shared = fit_one(features, pooled_logits, pooled_examples, pooled_positives, priors)
     own = shared.new_zeros(len(examples), len(shared))
     if is_segmented:
-        own_priors = _variances(SEGMENT_PRIORS, num_waves)
+        own_priors = pad(_variances(SEGMENT_PRIORS, num_waves), (0, tails.shape[1]))
         shared, own[seen] = fit_segments(
             features, logits[seen], examples[seen], positives[seen], own_priors, shared, priors
         )
@@ -81,15 +84,18 @@ def _pool_bins(histogram: Histogram) -> Histogram:
     classes = torch.stack([positives, examples - positives]).clamp(min=0)
     mass = (classes / classes.sum(1, keepdim=True)).nan_to_num().mean(0)
     rank = (mass.cumsum(0) - mass / 2) * NUM_QUANTILES + histogram.middles / MAX_CELL_WIDTH
-    # Bins that have decayed to nothing join a neighbour.
+    # Bins that have decayed to nothing join a neighbour, or are left out at the ends.
     occupied = (examples > examples.max() * 1e-15).nonzero()[:, 0]
     # The odd offset keeps round shares of the data away from where rounding would decide.
     breaks = (rank[occupied] + math.pi).floor().diff() > 0
     first = torch.cat([occupied[:1], occupied[1:][breaks]])
     last = torch.cat([occupied[:-1][breaks], occupied[-1:]])
-    cell_of_bin = torch.zeros_like(rank, dtype=torch.int64).index_fill_(0, first[1:], 1).cumsum(0)
+    span = slice(int(first[0]), int(last[-1]) + 1)  # most bins lie beyond all data
+    starts_cell = torch.zeros_like(rank, dtype=torch.int64).index_fill_(0, first[1:], 1)
+    cell_of_bin = starts_cell[span].cumsum(0)
 
     def pool(table: Tensor) -> Tensor:
+        table = table[..., span]
         cells = table.new_zeros(*table.shape[:-1], len(first))
         return cells.scatter_add_(-1, cell_of_bin.expand_as(table), table)
 
@@ -118,6 +124,15 @@ def _features(logits: Tensor, examples: Tensor, num_waves: int) -> Tensor:
     angles = torch.linspace(0, math.pi, len(logits), dtype=torch.float64, device="cpu")
     waves = torch.outer(angles, torch.arange(1, num_waves + 1, device="cpu")).cos()
     return torch.column_stack([torch.ones_like(logits), slope, waves])
+
+
+def _tails(logits: Tensor, examples: Tensor) -> Tensor:
+    """How far each cell lies beyond the bulk of the data: a column for each side that has any."""
+    shares = examples.cumsum(0) / examples.sum()
+    low, high = logits[torch.searchsorted(shares, shares.new_tensor([0.01, 0.99]))]
+    margin = (high - low) / 2 + 1
+    tails = torch.column_stack([low - margin - logits, logits - high - margin]).relu()
+    return tails[:, tails.any(0)]
 
 
 def _variances(priors: list[tuple[float, float, float, int]], num_waves: int) -> Tensor:

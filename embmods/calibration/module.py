@@ -1,6 +1,8 @@
 """The module that counts outcomes and calibrates logits by them."""
 
+import os
 import reprlib
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +19,12 @@ from embmods.calibration.fit import fit_curve
 from embmods.calibration.tally import Histogram, Tally, empty_tally
 
 _update = operator("calibration_update")
+
+# Without it, a thread's fit of older counts could replace another's fit of newer ones.
+_refitting = threading.Lock()
+os.register_at_fork(
+    before=_refitting.acquire, after_in_parent=_refitting.release, after_in_child=_refitting.release
+)
 
 
 class HistogramBinningCalibration(nn.Module):
@@ -144,14 +152,15 @@ class HistogramBinningCalibration(nn.Module):
                 traffic to be served. Required where ``positive_weight`` is not 1.
             refit: ``False`` only counts, and leaves the default rule's results as they are.
         """
+        buffers: dict[str, Any] = self._buffers  # far quicker than the module's attributes
         _update(
             logits,
             labels,
             weights,
             segment_value,
             segment_lengths,
-            [*self._tally(), *self._unshared.tally()],
-            self.bin_boundaries,
+            [*[buffers[name] for name in Tally._fields], *self._unshared.tally()],
+            buffers["bin_boundaries"],
             self.num_bins,
             self.num_segments,
             self.positive_weight,
@@ -159,14 +168,15 @@ class HistogramBinningCalibration(nn.Module):
             settings.negative_weight(self.positive_weight, downsampled),
             self.decay,
         )
-        sign(self.counted_by)
+        sign(buffers["counted_by"])
         if refit:
             self.refit()
 
     def refit(self) -> None:
         """Fit the default rule to the tables. This waits for the device."""
         if self.bin_ctr_in_use_after is None and not self.curve.is_meta:
-            self.curve.copy_(fit_curve(self._histogram()))
+            with _refitting:
+                self.curve.copy_(fit_curve(self._histogram()))
 
     def sync(self, group: "torch.distributed.ProcessGroup | None" = None) -> None:
         """Give each rank of ``group`` the counts of all, and refit. Every rank must call it."""

@@ -20,8 +20,8 @@ def plot_reliability(
 ) -> "Figure":
     """Plot predicted against observed rate, before and after calibration.
 
-    The data is what the module has counted, so the curve after calibration is not a held-out
-    result. Needs matplotlib, which the ``plot`` extra installs.
+    Before is the model's own ``sigmoid(logit)``. The data is what the module has counted, so the
+    curve after is not a held-out result. Needs matplotlib, which the ``plot`` extra installs.
 
     Args:
         module: a module that has counted some examples.
@@ -95,9 +95,9 @@ def _occupied_bins(
         subject = "module" if segment is None else f"segment {segment}"
         raise ValueError(f"{subject} has counted no examples, expected an update before the plot")
 
-    logits = histogram.mean_logits()[segments, bins]
+    logits = histogram.mean_logits()[segments, bins] - math.log(module.positive_weight)
     device = module.bin_num_examples.device
-    after = module((logits - math.log(module.positive_weight)).to(device), segments.to(device) - 1)
+    after = module(logits.to(device), segments.to(device) - 1)
     examples, positives = histogram.examples[segments, bins], histogram.positives[segments, bins]
     squares = examples * histogram.weight_of_one_example()[segments]
     return logits.sigmoid(), after.cpu(), torch.stack([examples, positives, squares])

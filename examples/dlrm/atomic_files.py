@@ -60,7 +60,7 @@ def _read_features(path: Path, used_ids: pd.Series) -> pd.DataFrame:
     features = pd.DataFrame(index=table.index)
     for name, cells in table.drop(columns=key).items():
         if types[str(name)] == "token":
-            features[name] = cells.str.replace(" ", "_")  # one token, even if it has several words
+            features[name] = cells.str.split().str.join("_")  # one token, even of several words
         elif types[str(name)] == "token_seq":
             features[name] = cells
         elif types[str(name)] == "float":
@@ -83,7 +83,7 @@ def _read_table(path: Path, required: list[str]) -> tuple[pd.DataFrame, dict[str
     except (OSError, pd.errors.ParserError) as error:
         raise DataError(f"{path}: {str(error).strip()}") from None
     table.index += 1
-    table = table.iloc[1:].apply(lambda cells: cells.str.strip())
+    table = table.iloc[1:].apply(lambda cells: cells.str.normalize("NFC").str.strip())
     for _, cells in table.iloc[:, len(types) :].items():
         _refuse(path, cells.rename("a cell under no header"), cells != "", "nothing")
     table = table.iloc[:, : len(types)].set_axis(list(types), axis="columns")

@@ -10,6 +10,7 @@ from torchmetrics.functional.classification import binary_calibration_error
 
 ROWS = {
     "raw": "before calibration",
+    "shifted": "down-sampling undone",
     "calibrated": "after calibration",
     "isotonic": "scikit-learn, isotonic",
     "sigmoid": "scikit-learn, sigmoid",
