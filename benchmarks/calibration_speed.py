@@ -1,9 +1,7 @@
 """Time of calibration's forward, counting and update, beside FBGEMM and scikit-learn."""
 
-import timeit
 from collections.abc import Callable, Iterator
 from functools import partial
-from statistics import median
 from typing import NamedTuple
 
 import fbgemm_gpu  # noqa: F401  (registers torch.ops.fbgemm)
@@ -11,9 +9,11 @@ import torch
 from sklearn.isotonic import IsotonicRegression
 
 from benchmarks.calibration_data import draw_segments
+from benchmarks.timing import time_interleaved
 from embmods import HistogramBinningCalibration
 
 NUM_BINS = 5000
+SECONDS_PER_ROUND = 0.1
 
 
 class Case(NamedTuple):
@@ -58,27 +58,19 @@ def cases(size: int, num_segments: int) -> Iterator[Case]:
         yield Case("update / one isotonic fit", update, isotonic, None if size == 4096 else 5)
 
 
-def time_in_turns(calls: list[Callable[[], object]], rounds: int) -> list[float]:
-    """Median seconds for each call. Taking turns spreads the machine's moods over all of them."""
-    repeats = [max(1, round(0.02 * 3 / timeit.timeit(call, number=3))) for call in calls]
-    turns = [
-        [timeit.timeit(call, number=n) / n for call, n in zip(calls, repeats, strict=True)]
-        for _ in range(rounds)
-    ]
-    return [median(times) for times in zip(*turns, strict=True)]
-
-
 def report(rounds: int, max_size: int) -> bool:
     """Print the table, and return whether every target is met."""
     met = True
     torch.manual_seed(0)
-    print(f"Microseconds on {torch.get_num_threads()} threads; median of {rounds} rounds\n")
+    print(f"Microseconds on {torch.get_num_threads()} threads; median of up to {rounds} rounds\n")
     print("| embmods / peer | logits | segments | embmods | peer | speed-up | target |")
     print("|---" * 7 + "|")
     for num_segments in (0, 40):
         for size in (size for size in (4096, 5000, 100_000, 1_000_000) if size <= max_size):
             for case in cases(size, num_segments):
-                ours, peer = time_in_turns([case.ours, case.peer], rounds)
+                calls = {"ours": [case.ours], "peer": [case.peer]}
+                timings = time_interleaved(calls, SECONDS_PER_ROUND * rounds, rounds=rounds, keep=0)
+                ours, peer = timings["ours"].median, timings["peer"].median
                 met &= peer / ours >= (case.target or 0)
                 print(
                     f"| {case.name} | {size:,} | {num_segments} | {1e6 * ours:,.0f} "
