@@ -41,7 +41,7 @@ def as_table_shape(num_bins: Any, num_segments: Any, num_knots: int) -> tuple[in
     return num_bins, num_segments
 
 
-def as_fbgemm_rule(in_use_after: Any, weight: Any) -> tuple[int, float] | tuple[None, None]:
+def as_fbgemm_rule(in_use_after: Any, weight: Any) -> tuple[int | None, Any]:
     if in_use_after is None and weight is None:
         return None, None
     if in_use_after is None or weight is None:

@@ -122,7 +122,5 @@ def _numbers(path: Path, cells: pd.Series) -> pd.Series:
 
 def _refuse(path: Path, cells: pd.Series, is_wrong: pd.Series, expected: str) -> None:
     if is_wrong.any():
-        line = is_wrong.idxmax()
-        raise DataError(
-            f"{path}, line {line}: {cells.name} is {cells[line][:80]!r}, expected {expected}"
-        )
+        line, cell = next(iter(cells[is_wrong].items()))
+        raise DataError(f"{path}, line {line}: {cells.name} is {cell[:80]!r}, expected {expected}")

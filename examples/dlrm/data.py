@@ -44,7 +44,7 @@ class Side:
 
 def _multi_hot(column: pd.Series) -> csr_matrix:
     if pd.api.types.is_numeric_dtype(column):
-        deciles = np.ceil(column.rank(pct=True) * 10)
+        deciles = column.rank(pct=True).mul(10).apply(np.ceil)
         column = deciles.astype("string")
     return MultiLabelBinarizer(sparse_output=True).fit_transform(column.fillna("").str.split())
 
