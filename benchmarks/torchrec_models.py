@@ -1,15 +1,16 @@
 """Whole TorchRec models on the CPU, plain and accelerated: python -m benchmarks.torchrec_models
 
-Both models get the same weights and batches. Their outputs are compared before and after training
-steps, then their calls alternate, and the medians are printed as a Markdown table.
+Both models get the same weights and batches. Their outputs are compared over a few steps, then
+their calls alternate. The Markdown table gives the median milliseconds, plain → accelerated.
 """
 
 import argparse
 import os
 import statistics
+import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -28,6 +29,7 @@ DIM, RANKS, LEARNING_RATE = 64, 2, 0.01
 MODELS = {  # name: (variable batch, regroup)
     "variable batch, regroup": (True, True),
     "variable batch": (True, False),
+    "regroup": (False, True),
     "neither": (False, False),
 }
 
@@ -54,7 +56,7 @@ class Model(nn.Module):
 def shard(model: Model, sharding: str) -> nn.Module:
     sharder = EmbeddingBagCollectionSharder(fused_params={"learning_rate": LEARNING_RATE})
     places = {
-        name: sharding_plan.table_wise(rank=t % RANKS)
+        name: sharding_plan.table_wise(rank=t // 2 % RANKS)  # each gets user and item features
         if sharding == "table-wise"
         else sharding_plan.column_wise(ranks=list(range(RANKS)))
         for t, name in enumerate(model.sparse.embedding_bags)
@@ -65,7 +67,9 @@ def shard(model: Model, sharding: str) -> nn.Module:
     for table in tables.values():
         table.compute_kernel = "fused"
     plan = ShardingPlan({"sparse": tables})
-    return DistributedModelParallel(model, plan=plan, sharders=[sharder])
+    return DistributedModelParallel(
+        model, device=torch.device("cpu"), plan=plan, sharders=[sharder]
+    )
 
 
 def batches(
@@ -101,10 +105,10 @@ def train(
 
 
 def compare(
-    steps: list[Callable[..., Tensor]], batch: Callable[[], KeyedJaggedTensor], rounds: int
+    steps: Sequence[Callable[..., Tensor]], batch: Callable[[], KeyedJaggedTensor], rounds: int
 ) -> list[float]:
     """The median milliseconds of the plain and the accelerated step."""
-    for _ in range(3):
+    for _ in range(2):
         plain, fast = (step(batch()) for step in steps)
         torch.testing.assert_close(fast, plain)
     times: list[list[float]] = [[], []]
@@ -130,18 +134,15 @@ def measure(sharding: str, args: argparse.Namespace, rank: int = 0) -> None:
     for name, (variable, regroup) in MODELS.items():
         models = [build(regroup), accelerate(build(regroup))]
         optimizers = [torch.optim.SGD(m.parameters(), LEARNING_RATE) for m in models]
-        tasks: dict[str, list[Callable[..., Tensor]]] = {
-            "inference": [partial(infer, model) for model in models],
-            "training": [partial(train, *pair) for pair in zip(models, optimizers, strict=True)],
-        }
+        inference = [partial(infer, model) for model in models]
+        training = [partial(train, *pair) for pair in zip(models, optimizers, strict=True)]
         torch.manual_seed(1 + rank)
         for size in args.batches:
             batch = batches(features, args.rows, size, variable)
-            for task, steps in tasks.items():
-                plain, fast = compare(steps, batch, args.rounds)
-                if rank == 0:
-                    cells = f"{plain:.1f} | {fast:.1f} | {plain / fast:.2f}x"
-                    print(f"| {name} | {sharding} | {size} | {task} | {cells} |", flush=True)
+            times = [compare(steps, batch, args.rounds) for steps in (inference, training)]
+            cells = [f"{plain:.1f} → {fast:.1f} | {plain / fast:.2f}x" for plain, fast in times]
+            if rank == 0:
+                print(f"| {sharding} | {name} | {size} | {' | '.join(cells)} |", flush=True)
 
 
 def measure_on_rank(rank: int, store: str, args: argparse.Namespace) -> None:
@@ -157,15 +158,16 @@ def main() -> None:
     parser.add_argument("--features", type=int, default=100)
     parser.add_argument("--rows", type=int, default=1000, help="of each table")
     parser.add_argument("--batches", type=int, nargs="+", default=[128, 1024], help="of each rank")
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--threads", type=int, default=2, help="of all ranks together")
     args = parser.parse_args()
     print(f"torch {torch.__version__}, torchrec {torchrec.__version__}, {vars(args)}\n")
-    print("| model | sharding | batch | step | plain, ms | accelerated, ms | gain |")
+    print("| sharding | model | batch | inference, ms | gain | training step, ms | gain |")
     print("|---|---|---|---|---|---|---|", flush=True)
     torch.set_num_threads(args.threads)
     measure("unsharded", args)
     os.environ["LOCAL_WORLD_SIZE"] = str(RANKS)
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.spawn(measure_on_rank, (f"{folder}/store", args), nprocs=RANKS)
 

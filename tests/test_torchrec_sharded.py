@@ -77,7 +77,10 @@ def test_each_place_is_replaced_and_runs_only_where_needed(records, case):
     plan, variable = CASES[case]
     fast = records[case]["at once"]
     callbacks = [] if plan == "table-wise" else ["permute callbacks"]
-    places = {"sparse": ["variable batch", "permute", *callbacks], "regroup": ["regroup"]}
+    places = {
+        "sparse": ["variable batch", "variable lookup", "permute", *callbacks],
+        "regroup": ["regroup"],
+    }
     assert fast["replaced"] == places
     assert (SELECT in fast["calls"]) == bool(variable)
     assert (PERMUTE in fast["calls"]) == (plan != "table-wise")
@@ -124,12 +127,12 @@ def test_torchrecs_train_pipeline(records):
 def test_an_unknown_callback_is_left_with_a_warning(records):
     (warning,), replaced = records["foreign"]
     assert "left the permute callbacks of sparse" in warning
-    assert replaced["sparse"] == ["variable batch", "permute"]
+    assert replaced["sparse"] == ["variable batch", "variable lookup", "permute"]
 
 
 def test_a_deep_copy_stays_accelerated(records):
     replaced, outputs = records["copy"]
-    assert replaced == {"": ["variable batch", "permute", "permute callbacks"]}
+    assert replaced == {"": ["variable batch", "variable lookup", "permute", "permute callbacks"]}
     assert same(*outputs)
 
 
@@ -168,4 +171,4 @@ def test_the_example_learns_and_calibrates_under_torchrun(tmp_path):
 @pytest.mark.slow
 def test_the_benchmark_runs():
     sizes = ["--features=4", "--rows=10", "--batches=8", "--rounds=1"]
-    assert run_python("-m", "benchmarks.torchrec_models", *sizes).count("x |") == 18
+    assert run_python("-m", "benchmarks.torchrec_models", *sizes).count("x |") == 24

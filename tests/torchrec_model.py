@@ -73,5 +73,5 @@ def library_calls(step):
 
 def fbgemm_copies(calls):
     """Those of FBGEMM's that embmods is meant to replace."""
-    kinds = ("index_select_dim0", "permute_pooled", "permute_multi")
+    kinds = ("index_select_dim0", "permute_pooled", "permute_multi", "generate_vbe_metadata")
     return {name for name in calls if name.startswith("fbgemm") and any(k in name for k in kinds)}

@@ -28,6 +28,7 @@ PLANS = {
         plans.row_wise(),
         plans.row_wise(),
     ],
+    "replicated": [plans.data_parallel(), plans.column_wise(ranks=[1, 0])] * 2,
     "grid": [
         plans.grid_shard(host_indexes=hosts) for hosts in ([0, 1], [1, 0] * 2, [0, 1], [1, 0] * 3)
     ],

@@ -8,6 +8,7 @@ from typing import TypeVar
 from torch import nn
 from torchrec.distributed import DistributedModelParallel
 
+from embmods.torchrec._lookup import VariableLookup
 from embmods.torchrec._place import Place
 from embmods.torchrec._regroup import Regroup
 from embmods.torchrec._sharded import PermuteCallbacks, PermuteOp, ShardedVariableBatch
@@ -15,12 +16,19 @@ from embmods.torchrec._unsharded import VariableBatch
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_PLACES = (Regroup(), VariableBatch(), ShardedVariableBatch(), PermuteOp(), PermuteCallbacks())
+_PLACES = (
+    Regroup(),
+    VariableBatch(),
+    ShardedVariableBatch(),
+    VariableLookup(),
+    PermuteOp(),
+    PermuteCallbacks(),
+)
 _log = logging.getLogger("embmods.torchrec")
 
 
 def accelerate(model: Model) -> Model:
-    """Make a TorchRec model regroup, permute and expand variable batches with embmods.
+    """Make a TorchRec model regroup, permute and handle variable batches with embmods.
 
     Only this model's instances change. Its parameters, ``state_dict`` keys and optimizer state
     stay as they are, and a second call is harmless. A place that cannot be replaced safely is left

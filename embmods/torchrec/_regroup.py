@@ -113,7 +113,7 @@ def _by_name(names: list[str], tensors: list[Tensor]) -> dict[str, Tensor]:
 
 
 class KTRegroupAsDict(stock.KTRegroupAsDict):
-    """It keeps TorchRec's name, by which tracers find leaf modules and torchrec.ir serializers."""
+    """It keeps TorchRec's name, by which tracers find leaf modules."""
 
     _layout: Layout | None
     _out_dtype: torch.dtype | None

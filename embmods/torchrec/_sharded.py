@@ -12,6 +12,7 @@ from torchrec.distributed.utils import maybe_annotate_embedding_event
 from torchrec.sparse.jagged_tensor import KeyedTensor
 
 from embmods.permute import PermutePooledEmbeddings
+from embmods.torchrec._lookup import VariableLookup
 from embmods.torchrec._place import Place, override_obstacle
 
 
@@ -142,9 +143,9 @@ class ShardedEmbeddingBagCollection(stock.ShardedEmbeddingBagCollection):
         return _take_over(super().compute_and_output_dist(ctx, input))
 
     def _update_output_dist(self) -> None:
-        """Resharding builds FBGEMM's permutes again."""
+        """Resharding builds the lookups and FBGEMM's permutes again."""
         super()._update_output_dist()
-        for place in PermuteOp(), PermuteCallbacks():
+        for place in VariableLookup(), PermuteOp(), PermuteCallbacks():
             if place.obstacle(self) is None:
                 place.replace(self)
 
