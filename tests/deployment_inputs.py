@@ -74,8 +74,10 @@ def gradients(outputs, inputs):
     if not terms:
         return {}
     leaves = {name: x for name, x in inputs.items() if x.requires_grad}
-    grads = torch.autograd.grad(sum(terms), leaves, retain_graph=True, materialize_grads=True)
-    return dict(grads)
+    grads = torch.autograd.grad(
+        sum(terms), list(leaves.values()), retain_graph=True, materialize_grads=True
+    )
+    return dict(zip(leaves, grads, strict=True))
 
 
 def assert_same(actual, expected):

@@ -20,10 +20,13 @@ def list_steps(options):
     """Stages run in turn, and the steps of a stage together. Their limits add up to 470 s."""
     python, device = sys.executable, ["--device", options.device]
     pytest = [python, "-m", "pytest", "--quiet", "-p", "no:cacheprovider", *device]
-    operator_tests = [*pytest, "-m", "operator and not slow"]
+    # The other files may import FBGEMM or TorchRec. 5,000 inputs split launches as 30,000 do.
+    files = [f for f in sorted(ROOT.glob("tests/test_*.py")) if "mark.operator" in f.read_text()]
+    operator_tests = [*pytest, *files, "-m", "operator and not slow", "-k", "not 30000"]
     # Without torch's cache of device memory, the end of each tensor is the end of an allocation.
     sanitizer = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", options.sanitizer, "--error-exitcode=1"]
-    sanitizer += ["--kernel-name=kns=run_threads"]
+    sanitizer += ["--report-api-errors=no"]  # torch handles some failed calls itself.
+    ours = "--kernel-name=kns=run_threads"
     each_kernel = [*pytest, "tests/test_launches.py", "tests/test_cuda.py"]
     each_kernel += ["-k", "test_launches or current_stream"]
     example = [python, "examples/train_dlrm.py", *device, "--out", options.out / "example"]
@@ -37,8 +40,9 @@ def list_steps(options):
                 "operators": [*operator_tests, "--numprocesses", "auto", "--maxprocesses", "6"],
                 "streams-and-graphs": [*pytest, "tests/test_cuda.py"],
                 "example": example,
-                "memcheck": [*sanitizer, "--tool=memcheck", *each_kernel],
-                "racecheck": [*sanitizer, "--tool=racecheck", *each_kernel],
+                "memcheck": [*sanitizer, "--tool=memcheck", ours, *each_kernel],
+                "racecheck": [*sanitizer, "--tool=racecheck", ours, *each_kernel],
+                "initcheck": [*sanitizer, "--tool=initcheck", *pytest, "tests/test_launches.py"],
                 "compile-peers": [*bench, "--compile-limit", "32", "--warm"],
             },
         ),

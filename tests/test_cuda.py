@@ -58,7 +58,7 @@ def test_runs_on_the_current_stream(name):
     inputs = make_inputs(LARGE, requires_grad=True)
     case, ready, late = CASES[name]().cuda(), on("cuda", inputs), on("cuda", inputs)
     step(case, on("cuda", inputs))  # Loading a kernel for the first time waits for the device.
-    data = [key for key, x in late.items() if x.requires_grad]
+    data = [key for key, x in late.items() if x.requires_grad or key == "ids"]
     for key in data:
         late[key].detach().zero_()
     torch.cuda.synchronize()

@@ -29,8 +29,8 @@ constexpr int64_t kThreadsToFill = 1 << 18;
 // Descriptors travel in the kernel's parameters, so a launch needs no upload and a CUDA graph
 // keeps its own copy. Small launches use a small size, since the driver copies all of it.
 constexpr int64_t kKernelBytes = 512;
-constexpr int64_t kSmallListBytes = 4096 - kKernelBytes;
-constexpr int64_t kListBytes = CUDART_VERSION >= 12010 ? 32760 - kKernelBytes : kSmallListBytes;
+constexpr int64_t kListBytes = (CUDART_VERSION >= 12010 ? 32760 : 4096) - kKernelBytes;
+constexpr int64_t kSmallListBytes = (CUDART_VERSION >= 12010 ? 8192 : 4096) - kKernelBytes;
 
 template <class T>
 struct List {

@@ -23,7 +23,7 @@ std::tuple<std::string, std::string> kernel_paths() {
 #if defined(EMBMODS_WITH_CUDA)
   const char* cuda = cuda_build();
 #else
-  const char* cuda = "not built, as nvcc was not found";
+  const char* cuda = "not built: nvcc was not found, or EMBMODS_CUDA is 0";
 #endif
   return {names[static_cast<int>(target_for(at::kCPU))], cuda};
 }

@@ -109,8 +109,11 @@ class Launch {
     for (Band& band : bands_) {
       const Piece& first = pieces_[band.first_piece];
       band.first_thread = threads;
-      band.threads_per_column = threads_per_column(first.segment.rows, band.columns,
-                                                   first.lanes * size_of(first.segment.dtype));
+      // A warp reads the parameters of its different pieces one after the other.
+      const int64_t pieces_in_warp = divide_up(32 * band.num_pieces, band.columns);
+      band.threads_per_column =
+          threads_per_column(first.segment.rows, band.columns,
+                             first.lanes * size_of(first.segment.dtype), pieces_in_warp);
       threads += band.columns * band.threads_per_column;
     }
     if (computes_) {

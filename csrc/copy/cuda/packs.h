@@ -29,11 +29,12 @@ struct Rows {
 };
 
 // How many threads share each column of packs. A thread finds its column once, so it should take
-// several rows, but not before the device is full.
-inline int64_t threads_per_column(int64_t rows, int64_t columns, int64_t pack_bytes) {
-  const int64_t most_rows = lesser<int64_t>(256 / pack_bytes, 64);
+// several rows, but beyond `least_rows` not before the device is full.
+inline int64_t threads_per_column(int64_t rows, int64_t columns, int64_t pack_bytes,
+                                  int64_t least_rows) {
   const double to_fill = static_cast<double>(rows) * columns / kThreadsToFill;
-  return divide_up(rows, static_cast<int64_t>(clamped<double>(to_fill, 1, most_rows)));
+  const int64_t most_rows = lesser<int64_t>(256 / pack_bytes, 64);
+  return divide_up(rows, greater<int64_t>(lesser<double>(to_fill, most_rows), least_rows));
 }
 
 // Which source row each row reads: the one that the index names, or its own.

@@ -40,6 +40,11 @@ struct Layout {
   }
 };
 
+// Safe on a route that has not been checked yet.
+EMBMODS_DEVICE bool writes(const ColumnRoute& route, int64_t column) {
+  return in_range(route.output_start, column + 1) && column - route.output_start < route.width;
+}
+
 struct Stage {
   Placed* staged;
 
@@ -53,32 +58,35 @@ struct FindLinks : Layout {
   EMBMODS_DEVICE void operator()(int64_t thread, List<Placed> matrices) const {
     const List<Placed> from = sources(matrices), to = targets(matrices);
     const List<Placed> inputs = reverse ? to : from, outputs = reverse ? from : to;
-    if (thread < table.count) checked_route(thread, inputs, outputs);
+    if (thread < table.count) check_route(thread, inputs, outputs);
     if (thread < inputs.size) {
       assert(inputs[thread].width == table.input_width(thread) &&
              "embmods: an input does not have the width that its table says");
     }
-    if (thread < (reverse ? source_columns : target_columns)) {
-      const Placed& output = outputs.holding(thread, &Placed::first_column);
+    if (reverse && thread < source_columns) {
+      const Placed& output = from.holding(thread, &Placed::first_column);
+      const int64_t number = &output - from.items, column = thread - output.first_column;
       int64_t routes = 0;
+#pragma unroll 4
       for (int64_t i = 0; i < table.count; ++i) {
-        const ColumnRoute route = checked_route(i, inputs, outputs);
-        routes += &outputs[route.output] == &output &&
-                  in_range(thread - output.first_column - route.output_start, route.width);
+        const ColumnRoute route = table[i];
+        routes += route.output == number && writes(route, column);
       }
-      assert(routes == 1 && "embmods: the routes do not write each output column once");
+      check_written_once(routes);
     }
     if (thread < target_columns) link_column(thread, from, to);
   }
 
-  EMBMODS_DEVICE ColumnRoute checked_route(int64_t i, List<Placed> inputs,
-                                           List<Placed> outputs) const {
+  static EMBMODS_DEVICE void check_written_once(int64_t routes) {
+    assert(routes == 1 && "embmods: the routes do not write each output column once");
+  }
+
+  EMBMODS_DEVICE void check_route(int64_t i, List<Placed> inputs, List<Placed> outputs) const {
     const ColumnRoute route = table[i];
     assert(in_range(route.input, inputs.size) && in_range(route.output, outputs.size) &&
            within(route.input_start, route.width, inputs[route.input].width) &&
            within(route.output_start, route.width, outputs[route.output].width) &&
            "embmods: a route or a feature is out of range");
-    return route;
   }
 
   EMBMODS_DEVICE void link_column(int64_t number, List<Placed> from, List<Placed> to) const {
@@ -86,14 +94,18 @@ struct FindLinks : Layout {
     const int64_t column = number - target.first_column;
     int64_t bits = address(target.data + column * element_size) | target.row_stride;
     int64_t alike = target.width - column;  // Columns from here on with the same routes.
+    int64_t routes = 0;
     Link first{};
+#pragma unroll 4
     for (int64_t i = 0; i < table.count; ++i) {
-      const ColumnRoute route =
-          reverse ? checked_route(i, to, from).reversed() : checked_route(i, from, to);
+      const ColumnRoute route = reverse ? table[i].reversed() : table[i];
+      if (route.output != &target - to.items || route.width <= 0) continue;
+      if (route.output_start > column) alike = lesser(alike, route.output_start - column);
+      if (!writes(route, column)) continue;
+      check_route(i, reverse ? to : from, reverse ? from : to);
       const int64_t offset = column - route.output_start;
-      if (&to[route.output] != &target || offset >= route.width || route.width == 0) continue;
-      alike = lesser(alike, offset < 0 ? -offset : route.width - offset);
-      if (offset < 0) continue;
+      alike = lesser(alike, route.width - offset);
+      ++routes;
       const Placed& source = from[route.input];
       const Link* earlier = nullptr;
       if (first.data && reverse) {
@@ -105,6 +117,7 @@ struct FindLinks : Layout {
                earlier, false};
       bits |= address(first.data) | first.row_stride;
     }
+    if (!reverse) check_written_once(routes);
     first.whole_pack =
         alike * element_size >= kPackBytes && alignment(bits, kPackBytes) == kPackBytes;
     first_links[number] = first;
@@ -192,7 +205,7 @@ bool run<Target::cuda>(const RouteTablePlan& plan, Services& services) {
                       links,
                       links + target_columns};
   launch_threads(services, FindLinks{layout}, checks, matrices);
-  const int64_t per_pack = threads_per_column(plan.batch, packs, kPackBytes);
+  const int64_t per_pack = threads_per_column(plan.batch, packs, kPackBytes, 1);
   launch_threads(services, FollowLinks{layout, plan.batch, packs, per_pack, plan.dtype},
                  packs * per_pack, matrices);
   return true;
