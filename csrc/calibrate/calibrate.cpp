@@ -1,6 +1,7 @@
 // Turning logits into probabilities and bin ids.
 #include "calibrate/calibrate.h"
 
+#include "calibrate/update.h"
 #include "runtime/launch.h"
 #include "runtime/output.h"
 
@@ -61,7 +62,8 @@ Calibrated calibrate(const Tensor& logits, const OptionalTensor& segment_value,
       plan.counts = {batch.dense_doubles(tables[0]), batch.dense_doubles(tables[1]),
                      static_cast<double>(bin_ctr_in_use_after.expect_int()), bin_ctr_weight_value};
     }
-    if (!launch(plan, device)) {
+    const auto run = [&] { return launch(plan, device); };
+    if (!(by_counts ? read_between_updates(run) : run())) {
       batch.explain_fault();
       fail_on_changed_data();
     }

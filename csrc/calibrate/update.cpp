@@ -1,4 +1,6 @@
 // Counting examples into the tables.
+#include "calibrate/update.h"
+
 #include <pthread.h>
 
 #include "calibrate/batch.h"
@@ -15,6 +17,9 @@ constexpr int64_t kTensorsInTally = 5;
 std::mutex update_mutex;
 [[maybe_unused]] const int fork_handlers = pthread_atfork(
     [] { update_mutex.lock(); }, [] { update_mutex.unlock(); }, [] { update_mutex.unlock(); });
+
+// They differ while an update writes, so that readers need the lock only then.
+std::atomic<uint64_t> updates_started, updates_finished;
 
 void check_tallies(Batch& batch, TensorList tallies, int64_t num_segments) {
   TORCH_CHECK_VALUE(!tallies.empty() && tallies.size() % kTensorsInTally == 0, "tallies has ",
@@ -86,13 +91,26 @@ void update(const Tensor& logits, const Tensor& labels, const OptionalTensor& we
                             t[4].mutable_data_ptr<int64_t>()});
   }
   std::lock_guard lock(update_mutex);
-  if (!launch(plan, device)) explain_fault(batch, seen);
+  ++updates_started;
+  const bool ok = launch(plan, device);
+  updates_finished = updates_started.load();
+  if (!ok) explain_fault(batch, seen);
   for (const Tensor& tensor : tallies) {
     if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
   }
 }
 
 }  // namespace
+
+bool read_between_updates(c10::function_ref<bool()> read) {
+  if (const uint64_t finished = updates_finished; updates_started == finished) {
+    const bool ok = read();
+    std::atomic_thread_fence(std::memory_order_acquire);
+    if (updates_started == finished) return ok;
+  }
+  std::lock_guard lock(update_mutex);
+  return read();
+}
 
 TORCH_LIBRARY_FRAGMENT(embmods, m) {
   define(m,
