@@ -55,7 +55,7 @@ def as_fbgemm_rule(in_use_after: Any, weight: Any) -> tuple[int | None, Any]:
 
 def as_boundaries(boundaries: Sequence[float] | Tensor) -> list[float]:
     try:
-        tensor = torch.as_tensor(boundaries, dtype=torch.float64, device="cpu")
+        tensor = torch.as_tensor(boundaries, dtype=torch.float64, device="cpu").to_dense()
     except (TypeError, ValueError, NotImplementedError) as error:
         raise TypeError(f"bin_boundaries is {boundaries!r}, expected numbers") from error
     if tensor.dim() != 1:

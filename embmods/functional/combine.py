@@ -22,6 +22,8 @@ def _combine_features(
     index_dtype: torch.dtype | None,
     allow_padding: bool,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
+    if indices is None:
+        raise TypeError("indices is None, expected a list of tensors")
     weights: list[Tensor] = []
     weighted: list[int] = []
     if per_sample_weights is not None:

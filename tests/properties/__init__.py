@@ -1,0 +1,1 @@
+"""Random arguments and strict references for each module and each registered operator."""
