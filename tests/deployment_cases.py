@@ -22,9 +22,9 @@ FILLED = {"combine_filled", "padding_fused_tbe_input_combine_with_length"}
 class Together(nn.Module):
     """Many cases in one graph, which compiles much faster than a graph for each."""
 
-    def __init__(self, names):
+    def __init__(self, cases):
         super().__init__()
-        self.cases = nn.ModuleDict({name: CASES[name]() for name in names})
+        self.cases = nn.ModuleDict({name: make() for name, make in cases.items()})
 
     def forward(self, x):
         return {name: case(x) for name, case in self.cases.items()}
