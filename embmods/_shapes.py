@@ -25,6 +25,7 @@ def _combined(
     for name, tensor in {"include_last_offsets": flags, **unchecked}.items():
         if tensor.is_meta and not ids.is_meta:
             raise ValueError(f"{name} is on meta, expected {ids.device}, where indices_list is")
+    num_offsets: int | torch.SymInt
     if batch_size is not None:
         num_offsets = len(offsets) * batch_size + 1
     elif type(flags) is Tensor and not flags.is_meta:  # Real flags beside inputs on meta.

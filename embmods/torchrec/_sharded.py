@@ -56,7 +56,7 @@ class PermuteCallbacks(Place):
 
     def _lists(self, module: Any) -> list[list[Any]]:
         dists = [*getattr(module, "_output_dists", []), getattr(module, "_output_dist", None)]
-        return [dist._callbacks for dist in dists if getattr(dist, "_callbacks", None)]
+        return [callbacks for dist in dists if (callbacks := getattr(dist, "_callbacks", None))]
 
     def _foreign(self, module: Any) -> list[Any]:
         callbacks = [callback for callbacks in self._lists(module) for callback in callbacks]

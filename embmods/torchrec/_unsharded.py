@@ -28,11 +28,11 @@ def _expand(
     names, indices = inverse_indices
     if indices.numel() == 0:
         return torch.cat(pooled, dim=1)
-    rows = indices.unbind()
+    rows = list(indices.unbind())
     if names != features:
         position = {name: i for i, name in enumerate(names)}
         rows = [rows[position[feature]] for feature in features]
-    return grouped_index_select_cat(pooled, list(rows))
+    return grouped_index_select_cat(pooled, rows)
 
 
 def forward(self: Any, features: KeyedJaggedTensor) -> KeyedTensor:
