@@ -76,7 +76,7 @@ def first(tensor, count, s):
 def shifted(s):
     assert s.logits.dtype in FLOATS and s.positive_weight < math.inf
     z = s.logits.flatten().double() + math.log(s.positive_weight)
-    if not s.as_fbgemm:
+    if not s.as_fbgemm or s.logits.dtype == torch.float64:
         return z
     rounded = unambiguous(lambda nudge: (z.detach() * (1 + nudge / 1e6)).to(s.logits.dtype))
     return torch.where(z.isfinite(), z + (rounded - z.detach()).nan_to_num(), z)
