@@ -53,8 +53,20 @@ def test_a_restored_module_predicts_the_same_and_goes_on_counting(settings, how,
     assert torch.equal(twin(logits, *feature), module(logits, *feature))
     for each in (module, twin):
         each.update(logits, 1 - labels, *feature, downsampled=False)
-    assert torch.equal(twin(logits, *feature), module(logits, *feature))
-    assert_state(twin, snapshot(module))
+    # On a GPU, the order in which examples are summed varies.
+    exactly = {"rtol": 0, "atol": 0} if device.type == "cpu" else {}
+    torch.testing.assert_close(twin(logits, *feature), module(logits, *feature), **exactly)
+    torch.testing.assert_close(snapshot(twin), snapshot(module), **exactly)
+
+
+def test_counts_stay_where_a_captured_graph_would_write_them(device):
+    module = fitted({}, device)
+    before = module._unshared.tally()
+    module.sync()
+    module.load_state_dict(module.state_dict())
+    module.reset()
+    assert module._unshared.tally() is before
+    assert not any(sums.any() for sums in before)
 
 
 @pytest.mark.parametrize(

@@ -42,6 +42,13 @@ class UnsharedCounts:
             self._synced_ranks = None
         return self._tally
 
+    def clear(self) -> None:
+        """In place, since a captured CUDA graph goes on counting into the same memory."""
+        for sums in self.tally():
+            sums.zero_()
+        self._synced_ranks = None
+
+    @torch.inference_mode(False)
     def move_to(self, device: torch.device) -> None:
         self._tally = Tally(*(sums.to(device) for sums in self._tally))
 
@@ -72,7 +79,7 @@ class UnsharedCounts:
         for sums, part in zip(visible, parts, strict=True):
             sums.copy_(part.view_as(sums))
         signature.zero_()
-        self._tally = _zeros_like(unshared)
+        self.clear()
         self._synced_ranks = ranks
 
 

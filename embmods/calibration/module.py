@@ -222,11 +222,14 @@ class HistogramBinningCalibration(nn.Module):
         self.register_buffer("bin_boundaries", as_buffer(self._boundaries))
         self.register_buffer("layout", as_buffer(self._layout()))
         self.register_buffer("counted_by", torch.zeros_like(tally.num_skipped))
-        self._take_as_shared()
+        self._unshared = UnsharedCounts(tally)
 
     def _take_as_shared(self) -> None:
         self.counted_by.zero_()
-        self._unshared = UnsharedCounts(self._tally())
+        if self._unshared.tally().num_skipped.device == self.num_skipped.device:
+            self._unshared.clear()
+        else:  # load_state_dict(assign=True) has moved the buffers
+            self._unshared = UnsharedCounts(self._tally())
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Follow ``to`` and its like to another device, but never to another dtype."""
