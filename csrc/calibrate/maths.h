@@ -5,19 +5,21 @@
 
 namespace embmods {
 
-// The Taylor series of exp(r) from its `term`-th term on, by Horner's rule.
-template <int degree, int term = 0, int64_t factorial = 1, class T>
-EMBMODS_SHARED T exp_series(T r) {
+// Every other term of the Taylor series of exp(r), from `term` on, by Horner's rule in r * r. The
+// two halves of the series do not wait for each other.
+template <int degree, int term, int64_t factorial = 1, class T>
+EMBMODS_SHARED T half_series(T square) {
   constexpr T coefficient = static_cast<T>(1.0 / factorial);
-  if constexpr (term == degree) {
+  if constexpr (term + 2 > degree) {
     return coefficient;
   } else {
-    return coefficient + r * exp_series<degree, term + 1, factorial*(term + 1)>(r);
+    constexpr int64_t next = factorial * (term + 1) * (term + 2);
+    return coefficient + square * half_series<degree, term + 2, next>(square);
   }
 }
 
 // exp(x) = 2^n exp(r), with |r| <= log(2) / 2. An even degree errs so that the result never falls
-// from one n to the next.
+// from one n to the next. x has passed through `exponent_for`.
 template <int degree, class T>
 EMBMODS_SHARED T exponential(T x) {
   constexpr bool single = sizeof(T) == 4;
@@ -28,19 +30,37 @@ EMBMODS_SHARED T exponential(T x) {
   // log(2) in two parts, the first with so few bits that n times it is exact.
   constexpr T log2_high = static_cast<T>(single ? 0.693359375 : 0.693147180369123816490);
   constexpr T log2_low = static_cast<T>(single ? -2.12194440e-4 : 1.90821492927058770002e-10);
-  // At the upper limit, 2^n is infinite.
-  x = clamped(x, static_cast<T>(single ? -80 : -700), static_cast<T>(single ? 88.7 : 709.7));
   const T rounded = x * static_cast<T>(1.4426950408889634) + rounder;
   const T n = rounded - rounder;
   const T r = x - n * log2_high - n * log2_low;
-  return exp_series<degree>(r) * bits_as<T>(bits_as<Bits>(rounded) << mantissa_bits);
+  const T square = r * r;
+  const T series =
+      1 + (r * half_series<degree, 1>(square) + square * half_series<degree, 2, 2>(square));
+  return series * bits_as<T>(bits_as<Bits>(rounded) << mantissa_bits);
+}
+
+// The sigmoid in three steps, which the CPU runs as three loops: one long chain would stall it.
+// At the upper limit, the exponential is infinite.
+template <class T>
+EMBMODS_SHARED T exponent_for(T z) {
+  constexpr bool single = sizeof(T) == 4;
+  return clamped(-z, static_cast<T>(single ? -80 : -700), static_cast<T>(single ? 88.7 : 709.7));
 }
 
 // Accurate to the last bits of `Result`, though it may compute in a wider T.
 template <class Result, class T>
+EMBMODS_SHARED T odds_against(T exponent) {
+  return exponential<sizeof(Result) == 4 ? 8 : 12>(exponent);
+}
+
+template <class T>
+EMBMODS_SHARED T probability_at(T odds) {
+  return 1 / (1 + odds);
+}
+
+template <class Result, class T>
 EMBMODS_SHARED T sigmoid(T z) {
-  constexpr int degree = sizeof(Result) == 4 ? 8 : 12;
-  return 1 / (1 + exponential<degree>(-z));
+  return probability_at(odds_against<Result>(exponent_for(z)));
 }
 
 template <class Logit>
@@ -50,53 +70,78 @@ EMBMODS_SHARED double rounded_as(double z) {
 
 // Bins are closed on the right, and the end bins take all beyond them. NaN gives 0.
 EMBMODS_SHARED int32_t even_bin(double position, int32_t count) {
-  const double inside = lesser(position > 1 ? position : 1.0, static_cast<double>(count));
-  const int32_t below = static_cast<int32_t>(inside);
-  return static_cast<int32_t>(below == inside ? inside - 1 : inside);
+  const double inside = lesser(greater(1.0, position), static_cast<double>(count));
+  // Adding this rounds to a whole number, and leaves it in the low bits.
+  const double rounded = inside + 0x1p52;
+  return static_cast<int32_t>(bits_as<int64_t>(rounded) - (rounded - 0x1p52 >= inside));
 }
 
-// Finds the bins of n examples together, so that their searches overlap.
+// Finds the bins of `count` examples, a multiple of n. The searches of n examples overlap.
 template <int n, class T>
-EMBMODS_SHARED void find_bins(const Bins& bins, const double* z, const T* p, int32_t* bin) {
+EMBMODS_SHARED void find_bins(const Bins& bins, int64_t count, const double* z, const T* p,
+                              int32_t* __restrict bin) {
   if (bins.rule == Bins::Rule::even_in_logit) {
-    for (int i = 0; i < n; ++i) bin[i] = even_bin((z[i] - kMinLogit) * bins.per_unit, bins.count);
+    for (int64_t i = 0; i < count; ++i) {
+      bin[i] = even_bin((z[i] - kMinLogit) * bins.per_unit, bins.count);
+    }
   } else if (bins.rule == Bins::Rule::even_in_probability) {
-    for (int i = 0; i < n; ++i) bin[i] = even_bin(p[i] * bins.per_unit, bins.count);
+    for (int64_t i = 0; i < count; ++i) bin[i] = even_bin(p[i] * bins.per_unit, bins.count);
   } else {
-    for (int i = 0; i < n; ++i) bin[i] = 0;
-    for (int32_t candidates = bins.count; candidates > 1; candidates -= candidates / 2) {
-      const int32_t step = candidates / 2;
-      for (int i = 0; i < n; ++i) bin[i] += step & -(bins.boundaries[bin[i] + step - 1] < p[i]);
+    for (const T* end = p + count; p != end; p += n, bin += n) {
+      for (int i = 0; i < n; ++i) bin[i] = 0;
+      for (int32_t candidates = bins.count; candidates > 1; candidates -= candidates / 2) {
+        const int32_t step = candidates / 2;
+        for (int i = 0; i < n; ++i) bin[i] += step & -(bins.boundaries[bin[i] + step - 1] < p[i]);
+      }
     }
   }
 }
 
-struct CurvePoint {
-  double logit;
-  double slope;
+// Where a logit lies on the curve of its segment.
+struct CurvePlace {
+  int32_t knot;   // The one before it, among all corrections.
+  double offset;  // From there, in steps between knots.
 };
 
-EMBMODS_SHARED CurvePoint on_curve(const Curve& curve, int32_t segment, double z) {
-  const double last = curve.knots - 1, per_logit = last / kLogitSpan;
-  const double position = (z - kMinLogit) * per_logit;
-  const double inside = lesser(position > 0 ? position : 0.0, last);
-  const int32_t knot = lesser(static_cast<int32_t>(inside), curve.knots - 2);
-  const int32_t at = segment * curve.knots + knot;
-  const double start = curve.corrections[at], rise = curve.corrections[at + 1] - start;
-  // The end pieces go on beyond the knots, but not to infinity, where a level one would give NaN.
-  const double reach = clamped(position, -1e9, 1e9);
-  return {z + (start + (reach - knot) * rise), 1 + (reach == position ? rise * per_logit : 0.0)};
+// The end pieces go on beyond the knots, but not to infinity, where a level one would give NaN.
+constexpr double kCurveReach = 1e9;
+
+EMBMODS_SHARED double knots_per_logit(const Curve& curve) {
+  return (curve.knots - 1) / kLogitSpan;
 }
 
-struct Blend {
+EMBMODS_SHARED CurvePlace place_on(const Curve& curve, int32_t segment, double z) {
+  const double position = (z - kMinLogit) * knots_per_logit(curve);
+  const auto knot = static_cast<int32_t>(lesser(greater(0.0, position), curve.knots - 2.0));
+  return {segment * curve.knots + knot, position - knot};
+}
+
+struct Calibration {
   double probability;
-  double share_of_p;
+  double derivative;
 };
 
-EMBMODS_SHARED Blend blend(const Counts& counts, double examples, double positives, double p) {
+// The corrections at the two knots around a logit. Curves are applied in double, so that rounding
+// the result never reverses the order of two logits.
+struct CurvePiece {
+  double before, after;
+
+  EMBMODS_SHARED double corrected(double z, double offset) const {
+    return z + (before + clamped(offset, -kCurveReach, kCurveReach) * (after - before));
+  }
+
+  // Adds the derivative to p, the sigmoid of the corrected logit.
+  EMBMODS_SHARED Calibration result(const Curve& curve, double offset, double p) const {
+    const bool sloped = (offset > -kCurveReach) & (offset < kCurveReach);
+    return {p, (1 + (sloped ? (after - before) * knots_per_logit(curve) : 0.0)) * (p * (1 - p))};
+  }
+};
+
+EMBMODS_SHARED Calibration blend(const Counts& counts, double examples, double positives,
+                                 double p) {
   const bool in_use = examples > counts.in_use_after;
   const double blended = positives / examples * counts.weight + (1 - counts.weight) * p;
-  return {in_use ? blended : p, in_use ? 1 - counts.weight : 1.0};
+  return {in_use ? blended : p, (in_use ? 1 - counts.weight : 1.0) * p * (1 - p)};
 }
 
 EMBMODS_SHARED bool valid_label(double label) {

@@ -41,18 +41,5 @@ auto with_ints(const Ints& ints, Body&& body) {
   return body(static_cast<const int32_t*>(ints.data));
 }
 
-// Converts `count` values, starting at `first`, into `out`.
-template <class T>
-void read_floats(const Floats& floats, int64_t first, int64_t count, T* __restrict out) {
-  with_float(floats.dtype, [&](auto type) {
-    const auto* in = static_cast<const decltype(type)*>(floats.data) + first * floats.stride;
-    if (floats.stride == 1) {
-      for (int64_t i = 0; i < count; ++i) out[i] = convert<T>(in[i]);
-    } else {
-      for (int64_t i = 0; i < count; ++i) out[i] = convert<T>(in[i * floats.stride]);
-    }
-  });
-}
-
 }  // namespace
 }  // namespace embmods

@@ -1,6 +1,5 @@
 #include "copy/planner.h"
 
-#include "runtime/checks.h"
 #include "runtime/launch.h"
 #include "runtime/output.h"
 
@@ -17,11 +16,11 @@ struct Axis {
   int64_t dim;  // The dimension whose strides step along it; -1 if there is none.
 };
 
-}  // namespace
-
-bool kernels_convert(ScalarType from, ScalarType to) {
-  return from == to || (is_float(from) && is_float(to));
+Segment unplaced(int64_t rows, int64_t blocks, int64_t width, Ints index, int64_t source_rows) {
+  return {nullptr, rows, blocks, width, 0, 0, index, source_rows, 0, 0, Dtype::byte, false};
 }
+
+}  // namespace
 
 ScalarType summable(ScalarType dtype) {
   TORCH_CHECK_TYPE(at::isFloatingType(dtype) || at::isComplexType(dtype), "cannot sum ",
@@ -53,7 +52,7 @@ void CopyPlanner::add(const Window& target, c10::ArrayRef<Window> terms, IntArra
     if (size == 0) return;
   }
   if (length(terms) > kMaxTerms) return add_folded(target, terms, shape);
-  add_segments(target, terms, shape, {}, 0);
+  add_window(target, terms, shape, {}, 0);
 }
 
 // Rows of no width are planned too, so that their indices are checked.
@@ -61,8 +60,46 @@ void CopyPlanner::add_indexed(const Window& target, const Window& source, IntArr
                               Ints index, int64_t source_rows) {
   if (shape[0] == 0) return;
   const bool empty = std::find(shape.begin(), shape.end(), 0) != shape.end();
-  if (!empty) return add_segments(target, source, shape, index, source_rows);
+  if (!empty) return add_window(target, source, shape, index, source_rows);
   plan_.segments.push_back(index_check(index, shape[0], source_rows));
+}
+
+// Completes a segment whose width is in elements. `locate` gives a window's address and strides.
+template <class Locate>
+C10_ALWAYS_INLINE void CopyPlanner::add_segment(const Window& target, c10::ArrayRef<Window> terms,
+                                                Segment segment, Locate locate) {
+  const bool only_moves = terms.empty() || (terms.size() == 1 && terms[0].dtype == target.dtype);
+  const auto place = [&](const Window& window) {
+    Term term = locate(window);
+    term.dtype = only_moves ? Dtype::byte : kernel_dtype(c10::toRealValueType(window.dtype));
+    segment.sums_in_double |= term.dtype == Dtype::float64;
+    return term;
+  };
+  const Term to = place(target);
+  segment.data = const_cast<char*>(to.data);
+  segment.row_stride = to.row_stride;
+  segment.block_stride = to.block_stride;
+  segment.dtype = to.dtype;
+  // A complex element counts as two real ones.
+  segment.width *= only_moves ? target.element_size : at::isComplexType(target.dtype) ? 2 : 1;
+  segment.first_term = static_cast<int32_t>(plan_.terms.size());
+  segment.num_terms = static_cast<int32_t>(terms.size());
+  for (const Window& term : terms) plan_.terms.push_back(place(term));
+  plan_.segments.push_back(segment);
+  merge_last_segment();
+  if (length(plan_.segments) + length(plan_.terms) > kMaxPlanEntries) ok_ = run();
+}
+
+// Columns of matrices are by far the commonest windows, and need no search for their layout.
+void CopyPlanner::add_window(const Window& target, c10::ArrayRef<Window> terms, IntArrayRef shape,
+                             Ints index, int64_t source_rows) {
+  bool are_columns =
+      shape.size() == 2 && target.strides[1] == 1 && (index.data || target.strides[0] != shape[1]);
+  for (const Window& term : terms) are_columns = are_columns && term.strides[1] == 1;
+  if (!are_columns) return add_segments(target, terms, shape, index, source_rows);
+  const bool steps = index.data || shape[0] > 1;
+  add_segment(target, terms, unplaced(shape[0], 1, shape[1], index, source_rows),
+              [&](const Window& w) { return Term{w.data, steps ? w.byte_stride(0) : 0, 0, {}}; });
 }
 
 void CopyPlanner::add_segments(const Window& target, c10::ArrayRef<Window> terms, IntArrayRef shape,
@@ -99,37 +136,18 @@ void CopyPlanner::add_segments(const Window& target, c10::ArrayRef<Window> terms
     for (Axis axis : axes) repeats *= axis.size;
   }
 
-  const bool only_moves = terms.empty() || (terms.size() == 1 && terms[0].dtype == target.dtype);
-  const auto dtype_of = [&](const Window& w) {
-    return only_moves ? Dtype::byte : kernel_dtype(c10::toRealValueType(w.dtype));
-  };
-  // A complex element counts as two real ones.
-  width *= only_moves ? c10::elementSize(target.dtype) : at::isComplexType(target.dtype) ? 2 : 1;
-  const bool sums_in_double =
-      !all_windows([&](const Window& w) { return dtype_of(w) != Dtype::float64; });
-
+  const Segment segment = unplaced(rows.size, blocks.size, width, index, source_rows);
   for (int64_t repeat = 0; repeat < repeats; ++repeat) {
-    const auto locate = [&](const Window& w) {
-      const auto element = static_cast<int64_t>(c10::elementSize(w.dtype));
-      const auto stride = [&](Axis axis) {
-        return axis.dim < 0 ? 0 : w.strides[axis.dim] * element;
-      };
+    add_segment(target, terms, segment, [&](const Window& w) {
+      const auto stride = [&](Axis axis) { return axis.dim < 0 ? 0 : w.byte_stride(axis.dim); };
       const char* data = w.data;
       int64_t rest = repeat;
       for (Axis axis : axes) {
         data += rest % axis.size * stride(axis);
         rest /= axis.size;
       }
-      return Term{data, stride(rows), stride(blocks), dtype_of(w)};
-    };
-    const Term to = locate(target);
-    plan_.segments.push_back({const_cast<char*>(to.data), rows.size, blocks.size, width,
-                              to.row_stride, to.block_stride, index, source_rows,
-                              static_cast<int32_t>(plan_.terms.size()),
-                              static_cast<int32_t>(terms.size()), to.dtype, sums_in_double});
-    for (const Window& term : terms) plan_.terms.push_back(locate(term));
-    merge_last_segment();
-    if (length(plan_.segments) + length(plan_.terms) > kMaxPlanEntries) ok_ = run();
+      return Term{data, stride(rows), stride(blocks), {}};
+    });
   }
 }
 
@@ -149,7 +167,7 @@ void CopyPlanner::add_folded(const Window& target, c10::ArrayRef<Window> terms, 
   add_segments(target, sums, shape, {}, 0);
 }
 
-void CopyPlanner::merge_last_segment() {
+C10_ALWAYS_INLINE void CopyPlanner::merge_last_segment() {
   if (plan_.segments.size() < 2) return;
   const Segment& next = plan_.segments.back();
   Segment& last = plan_.segments.end()[-2];

@@ -2,15 +2,14 @@
 #pragma once
 
 #include "copy/plan.h"
-#include "runtime/torch.h"
+#include "runtime/checks.h"
 
 namespace embmods {
 
 // A place in a tensor, without the cost of making a view. Strides are in elements.
 struct Window {
-  char* data;
-  const int64_t* strides;
-  ScalarType dtype;
+  Window(char* data, const int64_t* strides, ScalarType dtype)
+      : data(data), strides(strides), element_size(c10::elementSize(dtype)), dtype(dtype) {}
 
   static Window reading(const Tensor& tensor) {
     return {static_cast<char*>(const_cast<void*>(tensor.const_data_ptr())), tensor.strides().data(),
@@ -22,13 +21,19 @@ struct Window {
             tensor.scalar_type()};
   }
 
-  void advance(int64_t dim, int64_t steps) {
-    data += steps * strides[dim] * static_cast<int64_t>(c10::elementSize(dtype));
-  }
+  int64_t byte_stride(int64_t dim) const { return strides[dim] * element_size; }
+  void advance(int64_t dim, int64_t steps) { data += steps * byte_stride(dim); }
+
+  char* data;
+  const int64_t* strides;
+  int32_t element_size;
+  ScalarType dtype;
 };
 
 // Whether kernels convert between the two. Any other cast is left to torch.
-bool kernels_convert(ScalarType from, ScalarType to);
+inline bool kernels_convert(ScalarType from, ScalarType to) {
+  return from == to || (is_float(from) && is_float(to));
+}
 
 // The dtype in which kernels can sum `dtype`: itself, or float32 for the 8-bit floats.
 ScalarType summable(ScalarType dtype);
@@ -55,8 +60,13 @@ class CopyPlanner {
   [[nodiscard]] bool run();
 
  private:
+  void add_window(const Window& target, c10::ArrayRef<Window> terms, IntArrayRef shape, Ints index,
+                  int64_t source_rows);
   void add_segments(const Window& target, c10::ArrayRef<Window> terms, IntArrayRef shape,
                     Ints index, int64_t source_rows);
+  template <class Locate>
+  void add_segment(const Window& target, c10::ArrayRef<Window> terms, Segment segment,
+                   Locate locate);
   void add_folded(const Window& target, c10::ArrayRef<Window> terms, IntArrayRef shape);
   void merge_last_segment();
   void cut_long_runs();

@@ -12,8 +12,11 @@ template <class Int>
 struct Route {
   static constexpr int64_t entries(int64_t rank) { return 2 + 3 * rank; }
 
-  int64_t input() const { return SymInt(first[0]).expect_int(); }
-  int64_t output() const { return SymInt(first[1]).expect_int(); }
+  static int64_t number(int64_t entry) { return entry; }
+  static int64_t number(const SymInt& entry) { return entry.expect_int(); }
+
+  int64_t input() const { return number(first[0]); }
+  int64_t output() const { return number(first[1]); }
   const Int& input_start(int64_t dim) const { return first[2 + 3 * dim]; }
   const Int& output_start(int64_t dim) const { return first[3 + 3 * dim]; }
   const Int& size(int64_t dim) const { return first[4 + 3 * dim]; }

@@ -8,11 +8,19 @@ namespace embmods {
 namespace {
 
 // Where a bound of a Python slice falls in a dimension. Open ends need no guard on a symbolic size.
-SymInt position(int64_t bound, const SymInt& size) {
+template <class Size>
+Size position(int64_t bound, const Size& size) {
   if (bound == 0 || bound <= -kMaxSize) return 0;
   if (bound >= kMaxSize) return size;
-  if (bound < 0) return size <= -bound ? SymInt(0) : size + bound;
-  return size < bound ? size : SymInt(bound);
+  if (bound < 0) return size <= -bound ? Size(0) : size + bound;
+  return size < bound ? size : Size(bound);
+}
+
+// The start and the length of a slice.
+template <class Size>
+std::pair<SymInt, SymInt> span(int64_t start, int64_t end, const Size& size) {
+  const Size first = position(start, size), count = position(end, size) - first;
+  return {first, count < 0 ? Size(0) : count};
 }
 
 Routing route_slices(Arguments& arguments, TensorList inputs, IntArrayRef starts, IntArrayRef ends,
@@ -128,9 +136,10 @@ void SliceRouter::concatenate(int64_t count, int64_t dim) {
       SymInt start = 0;
       piece[d] = sizes[d];
       if (in_range(d - first_bounded, bounds)) {
-        start = position(starts_[next_bound_], sizes[d]);
-        piece[d] = position(ends_[next_bound_++], sizes[d]) - start;
-        if (piece[d] < 0) piece[d] = 0;
+        const int64_t from = starts_[next_bound_], to = ends_[next_bound_++];
+        std::tie(start, piece[d]) = are_plain(sizes[d])
+                                        ? span(from, to, sizes[d].as_int_unchecked())
+                                        : span(from, to, sizes[d]);
       }
       routing.add_dimension(start, d == dim && !shape.empty() ? shape[dim] : 0, piece[d]);
     }

@@ -22,14 +22,21 @@ inline std::string spelled(ScalarType dtype) {
   return c10::str("torch.", c10::getDtypeNames(dtype).first);
 }
 
+// Whether sizes are plain numbers. SymInt's own comparisons cost a call into torch, which shows
+// where they are made for each of a thousand inputs.
+template <class... Sizes>
+C10_ALWAYS_INLINE bool are_plain(const Sizes&... sizes) {
+  return (!sizes.is_heap_allocated() && ...);
+}
+
 // On sizes that tracing does not know yet, these three defer the check to run time.
-inline bool same_size(const SymInt& a, const SymInt& b) {
-  if (!a.is_heap_allocated() && !b.is_heap_allocated()) return a == b;
+C10_ALWAYS_INLINE bool same_size(const SymInt& a, const SymInt& b) {
+  if (are_plain(a, b)) return a.as_int_unchecked() == b.as_int_unchecked();
   return a.sym_eq(b).expect_true(__FILE__, __LINE__);
 }
 
-inline bool at_most(const SymInt& a, const SymInt& b) {
-  if (!a.is_heap_allocated() && !b.is_heap_allocated()) return a <= b;
+C10_ALWAYS_INLINE bool at_most(const SymInt& a, const SymInt& b) {
+  if (are_plain(a, b)) return a.as_int_unchecked() <= b.as_int_unchecked();
   return a.sym_le(b).expect_true(__FILE__, __LINE__);
 }
 
@@ -41,10 +48,13 @@ inline bool same_shape(SymIntArrayRef a, SymIntArrayRef b) {
 constexpr int64_t kMaxSize = int64_t{1} << 56;
 
 // For a size given as an argument, or a running sum of sizes.
-inline void check_size(const SymInt& size, Name name) {
-  if (size.is_symbolic()) return;
+C10_ALWAYS_INLINE void check_size(int64_t size, Name name) {
   TORCH_CHECK_VALUE(size >= 0 && size <= kMaxSize, name, " is ", size,
                     ", expected a size from 0 to 2**56");
+}
+
+C10_ALWAYS_INLINE void check_size(const SymInt& size, Name name) {
+  if (const auto number = size.maybe_as_int()) check_size(*number, name);
 }
 
 // For two sizes that check_size has passed.

@@ -7,59 +7,69 @@ namespace {
 // An example takes about as long as copying this many bytes.
 constexpr int64_t kExampleCost = 48;
 
-void write(void* to, Dtype dtype, int64_t first, int64_t count, const double* __restrict values) {
-  with_float(dtype, [&](auto type) {
-    auto* out = static_cast<decltype(type)*>(to) + first;
-    for (int64_t i = 0; i < count; ++i) out[i] = convert<decltype(type)>(values[i]);
+// Writes result_of(i) for each example of a chunk.
+template <class T, class ResultOf>
+void write_results(const CalibratePlan& plan, const Chunk<T>& chunk, ResultOf result_of) {
+  const int64_t count = chunk.count;
+  if (plan.dtype == (sizeof(T) == 4 ? Dtype::float32 : Dtype::float64) && !plan.derivatives) {
+    T* __restrict out = static_cast<T*>(plan.probabilities) + chunk.first;
+    for (int64_t i = 0; i < count; ++i) out[i] = static_cast<T>(result_of(i).probability);
+    return;
+  }
+  alignas(kCacheLine) T probabilities[kChunk], derivatives[kChunk];
+  for (int64_t i = 0; i < count; ++i) {
+    const Calibration result = result_of(i);
+    probabilities[i] = static_cast<T>(result.probability);
+    derivatives[i] = static_cast<T>(result.derivative);
+  }
+  write_floats(plan.probabilities, plan.dtype, chunk.first, count, probabilities);
+  if (plan.derivatives) write_floats(plan.derivatives, plan.dtype, chunk.first, count, derivatives);
+}
+
+// Table lookups get loops of their own, so that the maths around them vectorises.
+template <class T>
+void apply_curve(const CalibratePlan& plan, const Chunk<T>& chunk) {
+  const Curve curve = plan.curve;
+  alignas(kCacheLine) double offsets[kChunk], odds[kChunk];
+  alignas(kCacheLine) CurvePiece pieces[kChunk];
+  alignas(kCacheLine) int32_t knots[kChunk];
+  for (int64_t i = 0; i < chunk.count; ++i) {
+    const CurvePlace place = place_on(curve, chunk.segment[i], chunk.z[i]);
+    knots[i] = place.knot;
+    offsets[i] = place.offset;
+  }
+#pragma GCC unroll 8
+  for (int64_t i = 0; i < chunk.count; ++i) {
+    memcpy(&pieces[i], curve.corrections + knots[i], sizeof pieces[i]);
+  }
+  for (int64_t i = 0; i < chunk.count; ++i) {
+    odds[i] = exponent_for(pieces[i].corrected(chunk.z[i], offsets[i]));
+  }
+  for (int64_t i = 0; i < chunk.count; ++i) odds[i] = odds_against<T>(odds[i]);
+  write_results(plan, chunk, [&](int64_t i) {
+    return pieces[i].result(curve, offsets[i], probability_at(odds[i]));
   });
 }
 
-// In double, so that rounding the result never reverses the order of two logits.
-template <class T, bool with_derivative>
-void apply_curve(const Curve curve, const Chunk<T>& chunk, double* __restrict result,
-                 double* __restrict derivative) {
+// A NaN logit looks up the first bin of its segment, and stays NaN whatever that holds.
+template <class T>
+void apply_counts(const CalibratePlan& plan, const Chunk<T>& chunk) {
+  const Counts counts = plan.counts;
+  alignas(kCacheLine) double examples[kChunk], positives[kChunk];
   for (int64_t i = 0; i < chunk.count; ++i) {
-    const CurvePoint point = on_curve(curve, chunk.segment[i], chunk.z[i]);
-    result[i] = point.logit;
-    if constexpr (with_derivative) derivative[i] = point.slope;
+    examples[i] = counts.examples[chunk.bin_id[i]];
+    positives[i] = counts.positives[chunk.bin_id[i]];
   }
-  for (int64_t i = 0; i < chunk.count; ++i) {
-    result[i] = sigmoid<T>(result[i]);
-    if constexpr (with_derivative) derivative[i] *= result[i] * (1 - result[i]);
-  }
+  write_results(plan, chunk,
+                [&](int64_t i) { return blend(counts, examples[i], positives[i], chunk.p[i]); });
 }
 
-template <class T, bool with_derivative>
-void apply_counts(const Counts counts, const Chunk<T>& chunk, double* __restrict result,
-                  double* __restrict derivative) {
-  double examples[kChunk], positives[kChunk];
-  for (int64_t i = 0; i < chunk.count; ++i) {
-    const bool is_number = chunk.z[i] == chunk.z[i];
-    examples[i] = is_number ? counts.examples[chunk.bin_id[i]] : 0;
-    positives[i] = is_number ? counts.positives[chunk.bin_id[i]] : 0;
-  }
-  for (int64_t i = 0; i < chunk.count; ++i) {
-    const double p = chunk.p[i];
-    const Blend blended = blend(counts, examples[i], positives[i], p);
-    result[i] = blended.probability;
-    if constexpr (with_derivative) derivative[i] = blended.share_of_p * p * (1 - p);
-  }
-}
-
-template <class T, bool with_derivative>
+template <class T>
 void calibrate_chunk(const CalibratePlan& plan, Chunk<T>& chunk) {
-  alignas(kCacheLine) double result[kChunk], derivative[kChunk];
-  if (plan.curve.corrections) {
-    apply_curve<T, with_derivative>(plan.curve, chunk, result, derivative);
-  } else {
-    if (plan.probabilities || plan.bins.rule != Bins::Rule::even_in_logit)
-      chunk.find_probabilities();
-    chunk.find_bin_ids(plan.bins);
-    if (plan.probabilities)
-      apply_counts<T, with_derivative>(plan.counts, chunk, result, derivative);
-  }
-  if (plan.probabilities) write(plan.probabilities, plan.dtype, chunk.first, chunk.count, result);
-  if (with_derivative) write(plan.derivatives, plan.dtype, chunk.first, chunk.count, derivative);
+  if (plan.curve.corrections) return apply_curve(plan, chunk);
+  if (plan.probabilities || plan.bins.rule != Bins::Rule::even_in_logit) chunk.find_probabilities();
+  chunk.find_bin_ids(plan.bins);
+  if (plan.probabilities) apply_counts(plan, chunk);
   if (plan.bin_ids) {
     int64_t* __restrict out = plan.bin_ids + chunk.first;
     for (int64_t i = 0, count = chunk.count; i < count; ++i) {
@@ -70,10 +80,8 @@ void calibrate_chunk(const CalibratePlan& plan, Chunk<T>& chunk) {
 
 template <class T>
 void calibrate_range(const CalibratePlan& plan, int64_t begin, int64_t end, int64_t first_value) {
-  for_chunks<T>(plan.examples, begin, end, first_value, [&](Chunk<T>& chunk) {
-    if (plan.derivatives) return calibrate_chunk<T, true>(plan, chunk);
-    calibrate_chunk<T, false>(plan, chunk);
-  });
+  for_chunks<T>(plan.examples, begin, end, first_value,
+                [&](Chunk<T>& chunk) { calibrate_chunk(plan, chunk); });
 }
 
 }  // namespace

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "calibrate/maths.h"
-#include "common/cpu.h"
+#include "common/vectors.h"
 
 namespace embmods {
 namespace {
@@ -15,13 +15,13 @@ template <class T>
 struct Chunk {
   int64_t first, count;
   alignas(kCacheLine) double z[kChunk];
-  T p[kChunk];
-  int32_t segment[kChunk];
+  alignas(kCacheLine) T p[kChunk];
+  int32_t segment[kChunk] = {};
   int32_t bin_id[kChunk];  // 0 for NaN, so that it can be looked up.
 
   void read_logits(const Examples& examples) {
     read_floats(examples.logits, first, count, z);
-    for (int64_t i = 0; i < count; ++i) z[i] += examples.shift;
+    for (int64_t i = 0; i < count && examples.shift != 0; ++i) z[i] += examples.shift;
     if (examples.round_to_logits) {
       with_float(examples.logits.dtype, [&](auto type) {
         for (int64_t i = 0; i < count; ++i) z[i] = rounded_as<decltype(type)>(z[i]);
@@ -29,15 +29,25 @@ struct Chunk {
     }
   }
 
+  bool has_one_value_each(const Examples& examples, int64_t next_value) const {
+    return with_ints(examples.segment_lengths, [&](auto lengths) {
+      int64_t others = 0;
+      for (int64_t i = 0; i < count; ++i) others |= lengths[first + i] ^ 1;
+      return others == 0 && in_range(next_value, examples.num_values - count + 1) &&
+             count <= examples.num_values;
+    });
+  }
+
   // `next_value` is the position in segment_value that this chunk starts at, and moves past it.
   void read_segments(const Examples examples, int64_t& next_value) {
     if (!examples.has_segments || examples.num_values == 0) {
-      for (int64_t i = 0; i < count; ++i) segment[i] = 0;
       return;
     }
     with_ints(examples.segment_value, [&](auto values) {
-      if (!examples.segment_lengths.data) {
-        for (int64_t i = 0; i < count; ++i) segment[i] = examples.segment_of(values[first + i]);
+      if (!examples.segment_lengths.data || has_one_value_each(examples, next_value)) {
+        const int64_t at = examples.segment_lengths.data ? next_value : first;
+        for (int64_t i = 0; i < count; ++i) segment[i] = examples.segment_of(values[at + i]);
+        next_value += count;
         return;
       }
       with_ints(examples.segment_lengths, [&](auto lengths) {
@@ -54,14 +64,15 @@ struct Chunk {
   }
 
   void find_probabilities() {
-    for (int64_t i = 0; i < count; ++i) p[i] = sigmoid<T>(static_cast<T>(z[i]));
+    for (int64_t i = 0; i < count; ++i) p[i] = exponent_for(static_cast<T>(z[i]));
+    for (int64_t i = 0; i < count; ++i) p[i] = odds_against<T>(p[i]);
+    for (int64_t i = 0; i < count; ++i) p[i] = probability_at(p[i]);
   }
 
   void find_bin_ids(const Bins bins) {
-    for (int64_t i = count; i % kSearchWidth != 0; ++i) z[i] = p[i] = 0;
-    for (int64_t i = 0; i < count; i += kSearchWidth) {
-      find_bins<kSearchWidth>(bins, z + i, p + i, bin_id + i);
-    }
+    int64_t padded = count;
+    for (; padded % kSearchWidth != 0; ++padded) z[padded] = p[padded] = 0;
+    find_bins<kSearchWidth>(bins, padded, z, p, bin_id);
     for (int64_t i = 0; i < count; ++i) bin_id[i] += segment[i] * bins.count;
   }
 };

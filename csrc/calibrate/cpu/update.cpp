@@ -71,16 +71,27 @@ void count_chunk(const UpdatePlan& plan, Chunk<T>& chunk) {
       for (int64_t i = 0; i < 2 * half; ++i) low[i] += high[i];
     }
   }
+  // Most examples are negatives, which need not touch the table of positives.
+  int32_t with_positive[kChunk];
+  int64_t num_positive = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    with_positive[num_positive] = i;
+    num_positive += bits_as<int64_t>(positive[i]) != 0;
+  }
   for (const Tally tally : plan.tallies) {
     *tally.num_skipped += skipped;
+#pragma GCC unroll 4
     for (int64_t i = 0; i < count; ++i) {
       tally.examples[chunk.bin_id[i]] += example[i];
-      tally.positives[chunk.bin_id[i]] += positive[i];
       tally.logit_sums[chunk.bin_id[i]] += logit_sum[i];
     }
+    for (int64_t n = 0; n < num_positive; ++n) {
+      tally.positives[chunk.bin_id[with_positive[n]]] += positive[with_positive[n]];
+    }
     for (int64_t i = 0; i < num_squares; ++i) {
-      tally.squared_weights[2 * chunk.segment[i]] += squares[i][0];
-      tally.squared_weights[2 * chunk.segment[i] + 1] += squares[i][1];
+      using Pair = Vector<double, 2>;
+      char* sums = reinterpret_cast<char*>(tally.squared_weights + 2 * chunk.segment[i]);
+      store(sums, load<Pair>(sums) + Pair{squares[i][0], squares[i][1]});
     }
   }
 }

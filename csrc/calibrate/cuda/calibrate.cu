@@ -14,26 +14,26 @@ struct Calibrate {
     const double z = reader.logit(i);
     const int32_t segment = reader.segment(i);
     if (plan.curve.corrections) {
-      const CurvePoint point = on_curve(plan.curve, segment, z);
-      const double p = plan.examples.logits.dtype == Dtype::float64 ? sigmoid<double>(point.logit)
-                                                                    : sigmoid<float>(point.logit);
-      return write(i, p, point.slope * (p * (1 - p)));
+      const CurvePlace place = place_on(plan.curve, segment, z);
+      const double* knot = plan.curve.corrections + place.knot;
+      const CurvePiece piece{knot[0], knot[1]};
+      const double corrected = piece.corrected(z, place.offset);
+      const double p = plan.examples.logits.dtype == Dtype::float64 ? sigmoid<double>(corrected)
+                                                                    : sigmoid<float>(corrected);
+      return write(i, piece.result(plan.curve, place.offset, p));
     }
     const double p = reader.probability(z);
     const int32_t bin_id = reader.bin_id(segment, z, p);
-    const bool is_number = z == z;
-    if (plan.bin_ids) plan.bin_ids[i] = is_number ? bin_id : -1;
+    if (plan.bin_ids) plan.bin_ids[i] = z == z ? bin_id : -1;
     if (!plan.probabilities) return;
-    const Blend blended = blend(plan.counts, is_number ? plan.counts.examples[bin_id] : 0,
-                                is_number ? plan.counts.positives[bin_id] : 0, p);
-    write(i, blended.probability, blended.share_of_p * p * (1 - p));
+    write(i, blend(plan.counts, plan.counts.examples[bin_id], plan.counts.positives[bin_id], p));
   }
 
-  EMBMODS_DEVICE void write(int64_t i, double probability, double derivative) const {
+  EMBMODS_DEVICE void write(int64_t i, Calibration result) const {
     with_float(plan.dtype, [&](auto type) {
       using T = decltype(type);
-      static_cast<T*>(plan.probabilities)[i] = convert<T>(probability);
-      if (plan.derivatives) static_cast<T*>(plan.derivatives)[i] = convert<T>(derivative);
+      static_cast<T*>(plan.probabilities)[i] = convert<T>(result.probability);
+      if (plan.derivatives) static_cast<T*>(plan.derivatives)[i] = convert<T>(result.derivative);
     });
   }
 };

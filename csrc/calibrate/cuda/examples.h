@@ -67,7 +67,7 @@ struct ExampleReader {
 
   EMBMODS_DEVICE int32_t bin_id(int32_t in_segment, double z, double p) const {
     int32_t bin;
-    find_bins<1>(bins, &z, &p, &bin);
+    find_bins<1>(bins, 1, &z, &p, &bin);
     return in_segment * bins.count + bin;
   }
 };

@@ -1,6 +1,6 @@
 // Runs a CombinePlan on the CPU. Checks ride along with the copies, and do not branch.
 #include "combine/plan.h"
-#include "common/cpu.h"
+#include "common/vectors.h"
 
 namespace embmods {
 namespace {

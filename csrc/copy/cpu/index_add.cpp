@@ -2,14 +2,14 @@
 // and one thread sums a block in index order, so the result is the same at any thread count.
 #include <vector>
 
-#include "copy/cpu/rows.h"
+#include "common/vectors.h"
 #include "copy/plan.h"
 
 namespace embmods {
 namespace {
 
 constexpr int64_t kBlockBytes = 256 << 10;
-constexpr int64_t kTileRows = 256;
+constexpr int64_t kEntriesAhead = 8;
 
 // One of the values, and the row of the table that it is added to.
 struct Entry {
@@ -59,43 +59,50 @@ bool sort_by_block(const IndexAdd& group, const Blocks& blocks) {
   });
 }
 
+// Adds the values that `entry_at` lists to the rows of `totals`, which start at `first_row`.
+template <class T, class EntryAt>
+bool add_entries(const IndexAdd& group, char* totals, int64_t first_row, int64_t rows,
+                 int64_t count, EntryAt entry_at) {
+  using Total = Sum<T>;
+  const int64_t width = group.width, stride = group.value_stride;
+  const char* const values = group.values;
+  return with_lanes<Total>(width, [&]<int64_t lanes>(Lanes<lanes>) {
+    for (int64_t i = 0; i < count; ++i) {
+      const Entry entry = entry_at(i);
+      if (!in_range(entry.row - first_row, rows)) return false;
+      if (width == 0) continue;
+      __builtin_prefetch(values + entry_at(lesser(i + kEntriesAhead, count - 1)).position * stride);
+      char* const to = totals + (entry.row - first_row) * width * sizeof(Total);
+      const char* const from = values + entry.position * stride;
+      store_run<Total, Total, lanes>(to, width, [&](int64_t at) {
+        return load_as<Total, Total, lanes>(to + at * sizeof(Total)) +
+               load_as<Total, T, lanes>(from + at * sizeof(T));
+      });
+    }
+    return true;
+  });
+}
+
 template <class T>
 bool sum_block(const IndexAdd& group, const Blocks& blocks, int64_t block, char* buffer) {
   using Total = Sum<T>;
   const int64_t first_row = block << blocks.log_rows;
   const int64_t rows = lesser(int64_t{1} << blocks.log_rows, group.rows - first_row);
   const int64_t begin = blocks.entries ? blocks.starts[block] : 0;
-  const int64_t end = blocks.entries ? blocks.starts[block + 1] : group.count;
-  const int64_t table_stride = group.width * sizeof(T), total_stride = sum_bytes(group);
-  char* const table = group.table + first_row * table_stride;
-  char* const totals = std::is_same_v<T, Total> || begin == end ? table : buffer;
-  if (rows * table_stride > 0)
-    memset(totals, 0, rows * (totals == table ? table_stride : total_stride));
-  int64_t to[kTileRows], from[kTileRows];
-  for (int64_t first = begin; first < end; first += kTileRows) {
-    const int64_t count = lesser(kTileRows, end - first);
-    bool bad = false;
-    const auto locate = [&](int64_t i, int64_t position, uint64_t row) {
-      bad |= !in_range(row, rows);
-      to[i] = row * total_stride;
-      from[i] = position * group.value_stride;
-    };
-    if (blocks.entries) {
-      const Entry* entries = blocks.entries + first;
-      for (int64_t i = 0; i < count; ++i)
-        locate(i, entries[i].position, entries[i].row - first_row);
-    } else {
-      with_ints(group.index, [&](auto index) {
-        for (int64_t i = 0; i < count; ++i) locate(i, first + i, index[first + i]);
-      });
-    }
-    if (bad) return false;
-    if (group.width == 0) continue;
-    convert_rows<Total, T, true>({totals, 0, to}, {group.values, 0, from}, count, group.width);
-  }
+  const int64_t count = blocks.entries ? blocks.starts[block + 1] - begin : group.count;
+  const int64_t size = rows * group.width;
+  char* const table = group.table + first_row * group.width * sizeof(T);
+  char* const totals = std::is_same_v<T, Total> || count == 0 || size == 0 ? table : buffer;
+  if (size > 0) memset(totals, 0, size * (totals == table ? sizeof(T) : sizeof(Total)));
+  const auto add = [&](auto entry_at) {
+    return add_entries<T>(group, totals, first_row, rows, count, entry_at);
+  };
+  const bool ok = blocks.entries
+                      ? add([entries = blocks.entries + begin](int64_t i) { return entries[i]; })
+                      : add([index = group.index](int64_t i) { return Entry{i, index[i]}; });
   if (totals != table)
-    convert_rows<T, Total, false>({table, 0}, {totals, 0}, 1, rows * group.width);
-  return true;
+    convert_run(reinterpret_cast<T*>(table), reinterpret_cast<Total*>(totals), size);
+  return ok;
 }
 
 // Calls body(share, task) for each task. Threads take the next one as they become free, since a
