@@ -174,8 +174,9 @@ def test_regroup_of_different_batch_sizes(regroup):
 
 
 @pytest.mark.parametrize("width", [3, 6])
-def test_regroup_of_the_wrong_width(regroup, width, data_fault):
-    with data_fault(ValueError, match=rf"\[1\].*{width}"):
+def test_regroup_of_the_wrong_width(regroup, width, data_fault, request):
+    widths_are_data = request.node.callspec.params["regroup"] != "keyed"
+    with (data_fault if widths_are_data else pytest.raises)(ValueError, match=rf"\[1\].*{width}"):
         regroup([torch.ones(2, 5), torch.ones(2, width)])
 
 
