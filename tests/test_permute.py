@@ -15,6 +15,7 @@ from checker import (
     check_thread_counts,
     check_values,
     data,
+    row_ids,
 )
 
 from embmods import PermutePooledEmbeddings
@@ -123,3 +124,9 @@ def test_bad_settings(dims, order, error, message, device):
 def test_bad_shape(shape, message, device):
     with pytest.raises(ValueError, match=message):
         PermutePooledEmbeddings([2, 3], [1, 0])(data(shape, device))
+
+
+def test_tables_on_a_device_must_hold_the_result_width():
+    x, table = data((2, 5), "meta"), row_ids(1, 2, "meta")
+    with pytest.raises(ValueError, match="inv_offset_dim_list is empty"):
+        torch.ops.embmods.permute_duplicate_pooled_embs(x, table, table, table[:0], table)

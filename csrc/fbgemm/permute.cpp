@@ -17,6 +17,8 @@ SymInt result_width(const Tensor& pooled_embs, TensorList table, bool allow_dupl
   if (!allow_duplicates && table[0].sym_numel() == table[1].sym_numel() + 1) {
     return pooled_embs.sym_size(1);
   }
+  TORCH_CHECK_VALUE(at_most(1, table[2].sym_size(0)),
+                    "inv_offset_dim_list is empty, expected it to end with the result's width");
   const SymInt width = table[2].select(0, -1).item().toSymInt();
   TORCH_CHECK_VALUE(at_most(0, width), "inv_offset_dim_list ends with ", width,
                     ", expected a width");
