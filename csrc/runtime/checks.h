@@ -41,7 +41,8 @@ C10_ALWAYS_INLINE bool at_most(const SymInt& a, const SymInt& b) {
 }
 
 inline bool same_shape(SymIntArrayRef a, SymIntArrayRef b) {
-  return std::equal(a.begin(), a.end(), b.begin(), b.end(), same_size);
+  return std::equal(a.begin(), a.end(), b.begin(), b.end(),
+                    [](const SymInt& x, const SymInt& y) { return same_size(x, y); });
 }
 
 // No tensor is longer, and sums of a few such sizes stay far from overflow.
