@@ -435,3 +435,19 @@ def test_bad_arguments():
         embmods.fuse(lambda x: x)
     with pytest.raises(ValueError, match="needs the name 'graph'"):
         embmods.fuse(model(lambda self, x: self.graph(x), graph=nn.ReLU()))
+
+
+def test_a_forward_that_edits_an_array_is_refused():
+    class Counts(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.calls = np.zeros(1)
+
+        def forward(self, x):
+            self.calls[0] += 1
+            return x * float(self.calls[0])
+
+    model = Counts()
+    with pytest.raises(ValueError, match="calls"):
+        embmods.fuse(model)
+    assert model.calls[0] == 0

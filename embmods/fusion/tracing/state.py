@@ -27,7 +27,13 @@ def is_stream(value: Any) -> bool:
     return issubclass(kind, Iterator | random.Random) or kind.__module__.startswith("numpy.random")
 
 
+def _is_array(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("numpy"), "ndarray", ()))
+
+
 def _contents(container: Any) -> list[Any]:
+    if _is_array(container):
+        return []
     return [*container, *container.values()] if isinstance(container, dict) else list(container)
 
 
@@ -46,6 +52,8 @@ def _containers_in(value: Any, seen: set[int], enter_objects: bool = True) -> It
             yield value
             for item in _contents(value):
                 yield from _containers_in(item, seen, enter_objects)
+    elif _is_array(value):
+        yield value
     elif enter_objects and _is_plain_object(value):
         yield from _containers_in(vars(value), seen, enter_objects=False)
 
@@ -56,10 +64,14 @@ class _Saved:
     def __init__(self, container: Any) -> None:
         self._container = container
         self._contents = _contents(container)
+        self._array = container.copy() if _is_array(container) else None
 
     def restore(self) -> bool:
         """Put back the contents, and say whether that was needed."""
         container, old, new = self._container, self._contents, _contents(self._container)
+        if self._array is not None and self._array.tobytes() != container.tobytes():
+            container[...] = self._array
+            return True
         if len(old) == len(new) and all(map(operator.is_, old, new)):
             return False
         container.clear()
