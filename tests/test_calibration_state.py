@@ -196,3 +196,9 @@ def test_counting_compiles():
         count(*data)
         twin.update(*data, refit=False)
     assert_state(module, snapshot(twin))
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_refuses_nested_boundaries():
+    with pytest.raises(TypeError, match="bin_boundaries"):
+        HistogramBinningCalibration(bin_boundaries=torch.nested.nested_tensor([torch.ones(1)]))

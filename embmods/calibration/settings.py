@@ -56,10 +56,11 @@ def as_fbgemm_rule(in_use_after: Any, weight: Any) -> tuple[int | None, Any]:
 def as_boundaries(boundaries: Sequence[float] | Tensor) -> list[float]:
     try:
         tensor = torch.as_tensor(boundaries, dtype=torch.float64, device="cpu").to_dense()
-    except (TypeError, ValueError, NotImplementedError) as error:
+        shape = list(tensor.shape)  # A nested tensor has none.
+    except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(f"bin_boundaries is {boundaries!r}, expected numbers") from error
-    if tensor.dim() != 1:
-        raise ValueError(f"bin_boundaries has shape {list(tensor.shape)}, expected one dimension")
+    if len(shape) != 1:
+        raise ValueError(f"bin_boundaries has shape {shape}, expected one dimension")
     values: list[float] = tensor.tolist()
     for i, (lowest, value) in enumerate(zip([0.0, *values], values, strict=False)):
         if not lowest <= value <= 1:

@@ -9,7 +9,7 @@ from checker import FLOATS
 
 from embmods import PermutePooledEmbeddings, RegroupPooledEmbeddings
 from embmods.functional import plan_regroup
-from properties.subject import Subject, cut, flat, require_ints, require_sizes, widest
+from properties.subject import Subject, add_to, cut, flat, require_ints, require_sizes, widest
 
 
 def draw_permute(draw, repeats=True):
@@ -112,7 +112,7 @@ def follow_routes(inputs, routes, out_widths, reverse):
         visits[target].narrow(0, target_start, width).add_(1)
         if reverse:
             part = inputs[target].narrow(1, target_start, width)
-            outputs[source].narrow(1, source_start, width).add_(part)
+            add_to(outputs[source].narrow(1, source_start, width), part)
         else:
             part = inputs[source].narrow(1, source_start, width)
             outputs[target].narrow(1, target_start, width).copy_(part)

@@ -9,7 +9,7 @@ from checker import FLOATS
 from embmods import SliceScatter
 from embmods._ops import operator
 from embmods.functional import plan_slices
-from properties.subject import Subject, cut, flat, require_sizes, widest
+from properties.subject import Subject, add_to, cut, flat, require_sizes, widest
 
 # As c10::ScalarType numbers them.
 DTYPE_NUMBERS = {5: torch.half, 6: torch.float, 7: torch.double, 8: torch.complex32}
@@ -146,7 +146,7 @@ def sum_routes(inputs, routes, sizes, ranks, dtypes):
             source_start, target_start, size = routes[2 + 3 * d : 5 + 3 * d]
             source = source.narrow(d, source_start, size)
             target = target.narrow(d, target_start, size)
-        target += source if target.is_complex() else source.real
+        add_to(target, source)
         routes = routes[2 + 3 * source.dim() :]
     return [x.to(dtype) for x, dtype in zip(outputs, dtypes, strict=True)]
 

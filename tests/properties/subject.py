@@ -86,5 +86,15 @@ def cut(entries, counts):
     return [entries[start:end] for start, end in itertools.pairwise(edges)]
 
 
+def add_to(target, source):
+    """PyTorch's own sum of complex numbers turns inf into inf + nan * j."""
+    if target.is_complex():
+        target, source = (
+            torch.view_as_real(target),
+            torch.view_as_real(source.to(target.dtype).resolve_conj()),
+        )
+    target.add_(source.real)
+
+
 def widest(x):
     return x.to(torch.promote_types(x.dtype if x.is_complex() else torch.float64, torch.float64))

@@ -1,0 +1,48 @@
+"""Layouts at which the copy engine merges segments, cuts them, or changes its method."""
+
+import pytest
+import torch
+from checker import check_values, data
+
+from embmods.functional import slice_scatter
+
+pytestmark = pytest.mark.operator
+
+
+def check_concatenation(inputs, dim):
+    whole = [[]] * len(inputs)
+    check_values(
+        lambda xs: slice_scatter(xs, whole, whole, dim), lambda xs: torch.cat(xs, dim), inputs
+    )
+
+
+def test_neighbours_whose_rows_step_differently(device):
+    x = data((8, 6), device)
+    check_concatenation([x[:4, :3], x[::2, 3:]], dim=1)
+
+
+@pytest.mark.parametrize("rest", [0, 1, 2])
+@pytest.mark.parametrize("dtypes", [[torch.uint8] * 2, [torch.float16, torch.float32]], ids=str)
+def test_the_end_of_a_long_run(device, dtypes, rest):
+    check_concatenation([data((3 * 2**14 + rest,), device, dtype) for dtype in dtypes], dim=0)
+
+
+@pytest.mark.parametrize("index", [-1, 100_000, 2**40])
+def test_adding_to_a_row_outside_a_large_table(device, data_fault, index):
+    values, indices = torch.ones(2, 8, device=device), torch.tensor([5, index], device=device)
+    with data_fault(IndexError, match=str(index)):
+        torch.ops.embmods.grouped_index_add([values], [indices], [100_000])
+
+
+def test_routes_that_write_one_column_twice_and_another_never(device, data_fault):
+    tables = [[0, 0, 0, 0, 2, 0], [0, 0, 2, 1, 2, 0]], [4], [4]
+    tables = [torch.tensor(table, dtype=torch.int32, device=device) for table in tables]
+    with data_fault(ValueError, match="each column is written once"):
+        torch.ops.embmods.permute_multi_embedding([data((2, 4), device)], *tables, [4])
+
+
+def test_an_infinite_real_term_leaves_the_imaginary_part_alone(device):
+    terms = [torch.tensor([value], device=device) for value in (torch.inf, 1 + 2j)]
+    routes, complex64 = [0, 0, 0, 0, 1, 1, 0, 0, 0, 1], 9
+    (total,) = torch.ops.embmods.sum_routes(terms, routes, [1], [1], [complex64])
+    assert total.tolist() == [complex(torch.inf, 2)]
