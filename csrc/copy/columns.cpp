@@ -17,6 +17,7 @@ using Features = c10::SmallVector<Feature, 128>;
 // Appends the features widths[first:first + count] of one input, and returns its width.
 int64_t list_features(Features& features, int64_t input, IntArrayRef widths, const char* name,
                       int64_t first, int64_t count) {
+  features.reserve(widths.size());
   int64_t start = 0;
   for (int64_t f = first; f < first + count; ++f) {
     check_size(widths[f], {name, f});

@@ -66,16 +66,17 @@ void CopyPlanner::add_indexed(const Window& target, const Window& source, IntArr
 
 // Completes a segment whose width is in elements. `locate` gives a window's address and strides.
 template <class Locate>
-C10_ALWAYS_INLINE void CopyPlanner::add_segment(const Window& target, c10::ArrayRef<Window> terms,
-                                                Segment segment, Locate locate) {
+void CopyPlanner::add_segment(const Window& target, c10::ArrayRef<Window> terms,
+                              const Segment& extent, Locate locate) {
+  Segment& segment = plan_.segments.emplace_back(extent);
   const bool only_moves = terms.empty() || (terms.size() == 1 && terms[0].dtype == target.dtype);
-  const auto place = [&](const Window& window) {
-    Term term = locate(window);
+  const auto place = [&](Term& term, const Window& window) {
+    term = locate(window);
     term.dtype = only_moves ? Dtype::byte : kernel_dtype(c10::toRealValueType(window.dtype));
     segment.sums_in_double |= term.dtype == Dtype::float64;
-    return term;
   };
-  const Term to = place(target);
+  Term to;
+  place(to, target);
   segment.data = const_cast<char*>(to.data);
   segment.row_stride = to.row_stride;
   segment.block_stride = to.block_stride;
@@ -84,15 +85,14 @@ C10_ALWAYS_INLINE void CopyPlanner::add_segment(const Window& target, c10::Array
   segment.width *= only_moves ? target.element_size : at::isComplexType(target.dtype) ? 2 : 1;
   segment.first_term = static_cast<int32_t>(plan_.terms.size());
   segment.num_terms = static_cast<int32_t>(terms.size());
-  for (const Window& term : terms) plan_.terms.push_back(place(term));
-  plan_.segments.push_back(segment);
+  for (const Window& term : terms) place(plan_.terms.emplace_back(), term);
   merge_last_segment();
   if (length(plan_.segments) + length(plan_.terms) > kMaxPlanEntries) ok_ = run();
 }
 
 // Columns of matrices are by far the commonest windows, and need no search for their layout.
-void CopyPlanner::add_window(const Window& target, c10::ArrayRef<Window> terms, IntArrayRef shape,
-                             Ints index, int64_t source_rows) {
+[[gnu::flatten]] void CopyPlanner::add_window(const Window& target, c10::ArrayRef<Window> terms,
+                                              IntArrayRef shape, Ints index, int64_t source_rows) {
   bool are_columns =
       shape.size() == 2 && target.strides[1] == 1 && (index.data || target.strides[0] != shape[1]);
   for (const Window& term : terms) are_columns = are_columns && term.strides[1] == 1;
@@ -102,8 +102,8 @@ void CopyPlanner::add_window(const Window& target, c10::ArrayRef<Window> terms, 
               [&](const Window& w) { return Term{w.data, steps ? w.byte_stride(0) : 0, 0, {}}; });
 }
 
-void CopyPlanner::add_segments(const Window& target, c10::ArrayRef<Window> terms, IntArrayRef shape,
-                               Ints index, int64_t source_rows) {
+C10_NOINLINE void CopyPlanner::add_segments(const Window& target, c10::ArrayRef<Window> terms,
+                                            IntArrayRef shape, Ints index, int64_t source_rows) {
   const auto all_windows = [&](auto holds) {
     return holds(target) && std::all_of(terms.begin(), terms.end(), holds);
   };
@@ -167,7 +167,7 @@ void CopyPlanner::add_folded(const Window& target, c10::ArrayRef<Window> terms, 
   add_segments(target, sums, shape, {}, 0);
 }
 
-C10_ALWAYS_INLINE void CopyPlanner::merge_last_segment() {
+void CopyPlanner::merge_last_segment() {
   if (plan_.segments.size() < 2) return;
   const Segment& next = plan_.segments.back();
   Segment& last = plan_.segments.end()[-2];
@@ -205,7 +205,7 @@ void CopyPlanner::cut_long_runs() {
   }
 }
 
-bool CopyPlanner::run() {
+C10_NOINLINE bool CopyPlanner::run() {
   if (partial_sums_) ok_ &= partial_sums_->run();
   cut_long_runs();
   ok_ &= launch(plan_, device_);

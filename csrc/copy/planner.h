@@ -65,7 +65,7 @@ class CopyPlanner {
   void add_segments(const Window& target, c10::ArrayRef<Window> terms, IntArrayRef shape,
                     Ints index, int64_t source_rows);
   template <class Locate>
-  void add_segment(const Window& target, c10::ArrayRef<Window> terms, Segment segment,
+  void add_segment(const Window& target, c10::ArrayRef<Window> terms, const Segment& extent,
                    Locate locate);
   void add_folded(const Window& target, c10::ArrayRef<Window> terms, IntArrayRef shape);
   void merge_last_segment();

@@ -32,19 +32,20 @@ struct Routing {
     ScalarType promoted;
   };
 
-  void begin_route(int64_t input, int64_t output) {
+  [[gnu::flatten]] void begin_route(int64_t input, int64_t output) {
     routes.emplace_back(input);
     routes.emplace_back(output);
   }
 
-  void add_dimension(const SymInt& input_start, const SymInt& output_start, const SymInt& size) {
+  [[gnu::flatten]] void add_dimension(const SymInt& input_start, const SymInt& output_start,
+                                      const SymInt& size) {
     routes.push_back(input_start);
     routes.push_back(output_start);
     routes.push_back(size);
   }
 
-  void add_columns(int64_t input, int64_t output, const SymInt& batch, int64_t input_start,
-                   int64_t output_start, int64_t width) {
+  [[gnu::flatten]] void add_columns(int64_t input, int64_t output, const SymInt& batch,
+                                    int64_t input_start, int64_t output_start, int64_t width) {
     begin_route(input, output);
     add_dimension(0, 0, batch);
     add_dimension(input_start, output_start, width);

@@ -26,6 +26,7 @@ constexpr int kNumClasses = 42 * kClassesPerDoubling;
 constexpr int64_t kSmallest = 256;
 // Mapped buffers go back to the system when freed, whatever malloc the process uses.
 constexpr int64_t kMapFrom = 128 << 10;
+constexpr int64_t kHugePage = 2 << 20;
 
 int64_t capacity(int size_class) {
   return (kSmallest / 4 * (4 + size_class % 4)) << (size_class / 4);
@@ -50,18 +51,26 @@ int64_t footprint(int size_class) {
   return capacity(size_class) + sizeof(Header);
 }
 
+// Starts on a huge page, if it is large enough for one.
+void* map(int64_t bytes) {
+  const int64_t slack = bytes >= kHugePage ? kHugePage : 0;
+  void* mapped =
+      mmap(nullptr, bytes + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (mapped == MAP_FAILED || slack == 0) return mapped == MAP_FAILED ? nullptr : mapped;
+  const int64_t skipped = -reinterpret_cast<intptr_t>(mapped) & (kHugePage - 1);
+  const int64_t page = sysconf(_SC_PAGESIZE);
+  char* const start = static_cast<char*>(mapped) + skipped;
+  if (skipped > 0) munmap(mapped, skipped);
+  munmap(start + (bytes + page - 1) / page * page, slack - skipped);
+#if defined(MADV_HUGEPAGE)
+  madvise(start, bytes, MADV_HUGEPAGE);
+#endif
+  return start;
+}
+
 Header* allocate(int size_class) {
   const int64_t bytes = footprint(size_class);
-  void* memory = nullptr;
-  if (bytes < kMapFrom) {
-    memory = std::aligned_alloc(alignof(Header), bytes);
-  } else {
-    memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (memory == MAP_FAILED) return nullptr;
-#if defined(MADV_HUGEPAGE)
-    if (bytes > (2 << 20)) madvise(memory, bytes, MADV_HUGEPAGE);
-#endif
-  }
+  void* memory = bytes < kMapFrom ? std::aligned_alloc(alignof(Header), bytes) : map(bytes);
   return memory ? new (memory) Header{.size_class = size_class} : nullptr;
 }
 
@@ -164,11 +173,16 @@ void* take(size_t bytes) {
   const int best = class_for(bytes);
   {
     std::lock_guard lock(cache().mutex);
-    // A buffer of up to twice the size beats a fresh one.
+    // Of the buffers of up to twice the size, the one freed last is likeliest to be in the
+    // processor's cache. This also lets calls of changing sizes settle on few buffers.
+    Header* newest = nullptr;
     for (int c = best; c < std::min(best + kClassesPerDoubling, kNumClasses); ++c) {
       Header& ring = cache().rings[c];
-      if (ring.older != &ring) return cache().remove(ring.older) + 1;
+      if (ring.older != &ring && (!newest || ring.older->freed_at > newest->freed_at)) {
+        newest = ring.older;
+      }
     }
+    if (newest) return cache().remove(newest) + 1;
   }
   Header* header = allocate(best);
   return header ? header + 1 : nullptr;

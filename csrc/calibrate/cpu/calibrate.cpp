@@ -106,7 +106,8 @@ bool run<kTarget>(const CalibratePlan& plan, Services&) {
   const auto range =
       examples.logits.dtype == Dtype::float64 ? calibrate_range<double> : calibrate_range<float>;
   return all_shares(shares, [&](int64_t share) {
-    range(plan, start(share), start(share + 1), first_values.empty() ? 0 : first_values[share]);
+    range(plan, start(share), start(share + 1),
+          first_values.empty() ? start(share) : first_values[share]);
     return true;
   });
 }

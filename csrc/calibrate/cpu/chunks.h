@@ -45,7 +45,7 @@ struct Chunk {
     }
     with_ints(examples.segment_value, [&](auto values) {
       if (!examples.segment_lengths.data || has_one_value_each(examples, next_value)) {
-        const int64_t at = examples.segment_lengths.data ? next_value : first;
+        const int64_t at = next_value;
         for (int64_t i = 0; i < count; ++i) segment[i] = examples.segment_of(values[at + i]);
         next_value += count;
         return;
@@ -86,6 +86,9 @@ void for_chunks(const Examples& examples, int64_t begin, int64_t end, int64_t fi
     chunk.count = lesser(kChunk, end - chunk.first);
     chunk.read_logits(examples);
     chunk.read_segments(examples, first_value);
+    prefetch_values(examples.logits, chunk.first + kChunk, kChunk);
+    prefetch_values(examples.segment_lengths, chunk.first + kChunk, kChunk);
+    prefetch_values(examples.segment_value, first_value, kChunk);
     body(chunk);
   }
 }

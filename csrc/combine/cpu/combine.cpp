@@ -21,23 +21,46 @@ bool copy_ints(Out* __restrict out, const Ints& from, int64_t first, int64_t cou
   });
 }
 
-template <class Weight>
-void copy_weights(Weight* out, const Floats& weights, int64_t first, int64_t count) {
-  if (weights.data) return read_floats(weights, first, count, out);
-  for (int64_t i = 0; i < count; ++i) out[i] = 1;
+// Calls fill(to, first, count) to write out[0:end - begin] from values [begin, end) of `source`.
+// To stream them, it does so through a small buffer.
+template <class T, class Source, class Fill>
+void write_values(T* out, const Source& source, int64_t begin, int64_t end, bool stream,
+                  Fill fill) {
+  if (!stream) return fill(out, begin, end - begin);
+  constexpr int64_t kPiece = 512 / sizeof(T), kPiecesAhead = 4;
+  alignas(kCacheLine) T buffer[kPiece];
+  for (int64_t count; begin < end; begin += count, out += count) {
+    count = lesser<int64_t>(kPiece - reinterpret_cast<uintptr_t>(out) % kCacheLine / sizeof(T),
+                            end - begin);
+    prefetch_values(source, begin + kPiecesAhead * kPiece, kPiece);
+    fill(buffer, begin, count);
+    stream_run(reinterpret_cast<char*>(out), reinterpret_cast<char*>(buffer), count * sizeof(T));
+  }
 }
 
 // Moves ids[begin:end] of a feature, and their weights, to position `to` of the output.
 template <class Out>
 bool move_ids(const CombinedOutput& output, const CombinedFeature& feature, const Floats& weights,
-              int64_t begin, int64_t end, int64_t to) {
+              int64_t begin, int64_t end, int64_t to, bool stream) {
   if (begin >= end) return true;
+  const auto move_weights = [&]<class Weight>(Weight* all) {
+    write_values(all + to, weights, begin, end, stream,
+                 [&](Weight* out, int64_t first, int64_t count) {
+                   if (weights.data) return read_floats(weights, first, count, out);
+                   for (int64_t i = 0; i < count; ++i) out[i] = 1;
+                 });
+  };
   if (output.weights && output.weights_are_double) {
-    copy_weights(static_cast<double*>(output.weights) + to, weights, begin, end - begin);
+    move_weights(static_cast<double*>(output.weights));
   } else if (output.weights) {
-    copy_weights(static_cast<float*>(output.weights) + to, weights, begin, end - begin);
+    move_weights(static_cast<float*>(output.weights));
   }
-  return copy_ints(static_cast<Out*>(output.ids) + to, feature.ids, begin, end - begin);
+  bool fit = true;
+  write_values(static_cast<Out*>(output.ids) + to, feature.ids, begin, end, stream,
+               [&](Out* out, int64_t first, int64_t count) {
+                 fit &= copy_ints(out, feature.ids, first, count);
+               });
+  return fit;
 }
 
 template <class Out, class In>
@@ -107,6 +130,7 @@ bool combine(const CombinePlan& plan) {
   if (output.offsets_out) static_cast<Out*>(output.bags)[output.num_bags] = used_in_all;
   const int64_t id_bytes = sizeof(Out) + (output.weights ? sizeof(float) : 0);
   const int64_t shares = threads_for(output.num_ids * id_bytes + 2 * output.num_bags * sizeof(Out));
+  const bool stream = worth_streaming(output.num_ids * id_bytes, shares);
   // Each share takes an equal part of all ids, and the features whose bags start in its part.
   return all_shares(shares, [&](int64_t share) {
     const int64_t first_id = share_start(output.num_ids, share, shares);
@@ -121,15 +145,17 @@ bool combine(const CombinePlan& plan) {
       const int64_t begin = greater<int64_t>(first_id - feature.first_id, 0);
       const int64_t end = lesser(end_id - feature.first_id, feature.num_ids);
       ok &= move_ids<Out>(output, feature, feature.weights, begin, lesser(end, used),
-                          used_before + begin);
+                          used_before + begin, stream);
       const int64_t padding = greater(begin, used);
-      ok &= move_ids<Out>(output, feature, {}, padding, end,
-                          padding_start(feature, used_before, used_in_all) + padding - used);
+      ok &=
+          move_ids<Out>(output, feature, {}, padding, end,
+                        padding_start(feature, used_before, used_in_all) + padding - used, stream);
       if (feature.first_bag >= first_bag && feature.first_bag < end_bag) {
         ok &= write_bags<Out>(output, feature, used_before, used);
       }
       used_before += used;
     }
+    if (stream) finish_streaming();
     return ok;
   });
 }

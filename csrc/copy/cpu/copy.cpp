@@ -1,15 +1,19 @@
 // Runs a CopyPlan on the CPU: threads share the bytes evenly, and work in tiles of a few rows.
+#include <algorithm>
+#include <optional>
+
+#include "copy/cpu/prefetch.h"
+#include "copy/cpu/staging.h"
 #include "copy/cpu/steps.h"
 
 namespace embmods {
 namespace {
 
-constexpr int64_t kMaxTileRows = 256;
-constexpr int64_t kMinTileRows = 8;
-constexpr int64_t kTileBytes = 16 << 10;
-// Outputs this large would only push each other out of the cache.
-constexpr int64_t kStreamFrom = 16 << 20;
 constexpr int64_t kMaxBandBytes = 256 << 10;
+constexpr int64_t kTileBytes = 16 << 10;
+constexpr int64_t kIndexedTileBytes = 128 << 10;
+constexpr int64_t kStepBytes = 256;
+constexpr int64_t kNarrowTileRows = 8;
 // What handling a run costs, in bytes that could be copied meanwhile.
 constexpr int64_t kRunCost = 16;
 
@@ -18,6 +22,7 @@ constexpr int64_t kRunCost = 16;
 struct Band {
   const Segment* begin;
   const Segment* end;
+  int64_t row_bytes;
   int64_t row_cost;
 };
 
@@ -26,56 +31,87 @@ int64_t row_cost(const Segment& segment) {
 }
 
 Band band_at(const Segment* begin, const Segment* limit) {
-  Band band{begin, begin + 1, row_cost(*begin)};
-  while (band.end != limit && band.row_cost < kMaxBandBytes && in_one_band(*begin, *band.end)) {
+  Band band{begin, begin, 0, 0};
+  do {
+    band.row_bytes += row_bytes(*band.end);
     band.row_cost += row_cost(*band.end++);
-  }
+  } while (band.end != limit && band.row_bytes < kMaxBandBytes && in_one_band(*begin, *band.end));
   return band;
 }
 
-bool fills_lines(const Segment& segment) {
-  const int64_t bits =
-      reinterpret_cast<intptr_t>(segment.data) | segment.row_stride | segment.width;
-  return segment.dtype == Dtype::byte && segment.num_terms == 1 && segment.blocks == 1 &&
-         bits % kCacheLine == 0;
+// Few rows keep the accesses nearly in order, and in the first cache; but a step should move
+// enough to be worth its call. Indexed rows are in no order anyway.
+int64_t tile_rows(const Band& band) {
+  const int64_t bytes = band.row_bytes + 1, count = band.end - band.begin;
+  if (band.begin->index.data && count > 1) {
+    return clamped<int64_t>(kIndexedTileBytes / bytes, kNarrowTileRows, 256);
+  }
+  return greater(kTileBytes / bytes,
+                 clamped<int64_t>(kStepBytes * count / bytes, 1, kNarrowTileRows));
 }
 
-bool write_band(const CopyPlan& plan, Band band, int64_t first, int64_t end, bool stream) {
-  const int64_t count = band.end - band.begin;
-  const int64_t tile =
-      count == 1 ? end - first
-                 : clamped<int64_t>(kTileBytes / band.row_cost, kMinTileRows, kMaxTileRows);
-  const auto terms_of = [&](const Segment& s) { return plan.terms.data() + s.first_term; };
-  const auto choose = [&](const Segment& s) -> Step {
-    if (stream && fills_lines(s))
-      return s.index.data ? move_step<Streamed, true> : move_step<Streamed, false>;
-    return step_for(s, terms_of(s));
-  };
-  if (end - first <= tile) {
-    for (const Segment* s = band.begin; s != band.end && first < end; ++s) {
-      if (!choose(*s)(*s, terms_of(*s), first, end - first)) return false;
-    }
-    return true;
+// Whether streaming a segment by itself leaves few cache lines written in part.
+bool streams_alone(const Segment& s) {
+  const int64_t bits = reinterpret_cast<intptr_t>(s.data) | s.row_stride | s.width;
+  return s.dtype == Dtype::byte && s.num_terms == 1 && s.blocks == 1 &&
+         (bits % kCacheLine == 0 || s.width >= 32 * kCacheLine);
+}
+
+bool write_tiles(const Band& band, const Term* terms, int64_t first, int64_t end, bool stream) {
+  const int64_t tile = tile_rows(band);
+  std::vector<Segment> segments(band.begin, band.end);
+  const auto in_one_block = [](const Segment& segment) { return segment.blocks == 1; };
+  const bool directly = stream && std::all_of(band.begin, band.end, streams_alone);
+  std::optional<Staging> staging;
+  if (stream && !directly && band.row_bytes <= 2 * kMaxBandBytes && band.row_bytes > 0 &&
+      std::all_of(band.begin, band.end, in_one_block)) {
+    staging.emplace(segments, band.row_bytes, tile);
   }
-  std::vector<Step> steps(count);
-  for (int64_t i = 0; i < count; ++i) steps[i] = choose(band.begin[i]);
+  std::vector<std::pair<Step, const Segment*>> steps;
+  steps.reserve(segments.size());
+  TilePrefetcher sources;
+  for (const Segment& segment : segments) {
+    const Term* own = terms + segment.first_term;
+    steps.emplace_back(directly ? streaming_step_for(segment) : step_for(segment, own), &segment);
+    if (stream) sources.add(segment, own);
+  }
+  const int64_t fetched_in_step = divide_up(sources.finish() * tile, steps.size());
   for (; first < end; first += tile) {
     const int64_t rows = lesser(tile, end - first);
-    for (int64_t i = 0; i < count; ++i) {
-      if (!steps[i](band.begin[i], terms_of(band.begin[i]), first, rows)) return false;
+    sources.start(first + tile, lesser(first + 2 * tile, end));
+    for (const auto& [step, segment] : steps) {
+      if (fetched_in_step > 0) sources.fetch(fetched_in_step);
+      char* to = segment->data + (staging ? 0 : first * segment->row_stride);
+      if (!step(*segment, terms + segment->first_term, to, first, rows)) return false;
     }
+    if (staging) staging->flush(first, rows);
   }
   return true;
+}
+
+bool write_band(const Band& band, const Term* terms, int64_t first, int64_t end, bool stream) {
+  if (first == end) return true;
+  if (stream || (band.end - band.begin > 1 && end - first > tile_rows(band))) {
+    return write_tiles(band, terms, first, end, stream);
+  }
+  return std::all_of(band.begin, band.end, [&](const Segment& segment) {
+    const Term* own = terms + segment.first_term;
+    char* to = segment.data + first * segment.row_stride;
+    return step_for(segment, own)(segment, own, to, first, end - first);
+  });
 }
 
 }  // namespace
 
 template <>
 bool run<kTarget>(const CopyPlan& plan, Services&) {
-  int64_t total = 0;
-  for (const Segment& segment : plan.segments) total += segment.rows * row_cost(segment);
+  int64_t total = 0, bytes = 0;
+  for (const Segment& segment : plan.segments) {
+    total += segment.rows * row_cost(segment);
+    bytes += segment.rows * row_bytes(segment);
+  }
   const int64_t shares = threads_for(total);
-  const bool stream = total >= kStreamFrom;
+  const bool stream = worth_streaming(bytes, shares);
   const Segment* const limit = plan.segments.data() + plan.segments.size();
   return all_shares(shares, [&](int64_t share) {
     // A share takes the rows whose work starts inside its part of the total.
@@ -90,7 +126,7 @@ bool run<kTarget>(const CopyPlan& plan, Services&) {
         if (cost <= done) return int64_t{0};
         return cost >= done + rows * band.row_cost ? rows : divide_up(cost - done, band.row_cost);
       };
-      ok = write_band(plan, band, row_at(from), row_at(to), stream);
+      ok = write_band(band, plan.terms.data(), row_at(from), row_at(to), stream);
       done += rows * band.row_cost;
       next = band.end;
     }

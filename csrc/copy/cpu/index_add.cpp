@@ -9,7 +9,7 @@ namespace embmods {
 namespace {
 
 constexpr int64_t kBlockBytes = 256 << 10;
-constexpr int64_t kEntriesAhead = 8;
+constexpr int64_t kBytesAhead = 4 << 10;
 
 // One of the values, and the row of the table that it is added to.
 struct Entry {
@@ -66,12 +66,15 @@ bool add_entries(const IndexAdd& group, char* totals, int64_t first_row, int64_t
   using Total = Sum<T>;
   const int64_t width = group.width, stride = group.value_stride;
   const char* const values = group.values;
+  const int64_t fetched = lesser<int64_t>(width * sizeof(T), kBytesAhead);
+  const int64_t ahead = kBytesAhead / greater(fetched, 2 * kCacheLine);
   return with_lanes<Total>(width, [&]<int64_t lanes>(Lanes<lanes>) {
     for (int64_t i = 0; i < count; ++i) {
       const Entry entry = entry_at(i);
       if (!in_range(entry.row - first_row, rows)) return false;
       if (width == 0) continue;
-      __builtin_prefetch(values + entry_at(lesser(i + kEntriesAhead, count - 1)).position * stride);
+      const int64_t later = entry_at(lesser(i + ahead, count - 1)).position;
+      prefetch_run(reinterpret_cast<uintptr_t>(values + later * stride), fetched);
       char* const to = totals + (entry.row - first_row) * width * sizeof(Total);
       const char* const from = values + entry.position * stride;
       store_run<Total, Total, lanes>(to, width, [&](int64_t at) {
@@ -84,7 +87,8 @@ bool add_entries(const IndexAdd& group, char* totals, int64_t first_row, int64_t
 }
 
 template <class T>
-bool sum_block(const IndexAdd& group, const Blocks& blocks, int64_t block, char* buffer) {
+bool sum_block(const IndexAdd& group, const Blocks& blocks, int64_t block, char* buffer,
+               bool stream) {
   using Total = Sum<T>;
   const int64_t first_row = block << blocks.log_rows;
   const int64_t rows = lesser(int64_t{1} << blocks.log_rows, group.rows - first_row);
@@ -92,16 +96,23 @@ bool sum_block(const IndexAdd& group, const Blocks& blocks, int64_t block, char*
   const int64_t count = blocks.entries ? blocks.starts[block + 1] - begin : group.count;
   const int64_t size = rows * group.width;
   char* const table = group.table + first_row * group.width * sizeof(T);
-  char* const totals = std::is_same_v<T, Total> || count == 0 || size == 0 ? table : buffer;
-  if (size > 0) memset(totals, 0, size * (totals == table ? sizeof(T) : sizeof(Total)));
+  const int64_t table_bytes = size * sizeof(T);
+  const bool in_place = size == 0 || (!stream && (std::is_same_v<T, Total> || count == 0));
+  char* const totals = in_place ? table : buffer;
+  if (size > 0) memset(totals, 0, in_place || count == 0 ? table_bytes : size * sizeof(Total));
   const auto add = [&](auto entry_at) {
     return add_entries<T>(group, totals, first_row, rows, count, entry_at);
   };
   const bool ok = blocks.entries
                       ? add([entries = blocks.entries + begin](int64_t i) { return entries[i]; })
                       : add([index = group.index](int64_t i) { return Entry{i, index[i]}; });
-  if (totals != table)
+  if (in_place) return ok;
+  if (std::is_same_v<T, Total> || count == 0) {
+    stream_run(table, totals, table_bytes);
+    finish_streaming();
+  } else {
     convert_run(reinterpret_cast<T*>(table), reinterpret_cast<Total*>(totals), size);
+  }
   return ok;
 }
 
@@ -125,15 +136,16 @@ bool run<kTarget>(const IndexAddPlan& plan, Services& services) {
   std::vector<Blocks> blocks;
   std::vector<int64_t> to_sort;
   std::vector<std::pair<int64_t, int64_t>> tasks;
-  int64_t work = 0, buffer_bytes = 0, entries = 0, starts = 0;
+  int64_t work = 0, table_bytes = 0, buffer_bytes = 0, entries = 0, starts = 0;
+  bool widens = false;
   for (const IndexAdd& group : plan.groups) {
     const int64_t g = blocks.size();
     blocks.push_back(cut(group));
     for (int64_t b = 0; b < blocks[g].count; ++b) tasks.emplace_back(g, b);
     work += (group.rows + group.count) * sum_bytes(group) + group.count * sizeof(Entry);
-    if (size_of(group.dtype) == 2) {
-      buffer_bytes = greater(buffer_bytes, sum_bytes(group) << blocks[g].log_rows);
-    }
+    table_bytes += group.rows * group.width * size_of(group.dtype);
+    buffer_bytes = greater(buffer_bytes, sum_bytes(group) << blocks[g].log_rows);
+    widens |= size_of(group.dtype) == 2;
     if (blocks[g].count == 1) continue;
     to_sort.push_back(g);
     entries += group.count;
@@ -154,13 +166,14 @@ bool run<kTarget>(const IndexAddPlan& plan, Services& services) {
     };
     if (!all_tasks(to_sort.size(), shares, sort)) return false;
   }
-  buffer_bytes = divide_up(buffer_bytes, kCacheLine) * kCacheLine;
+  const bool stream = worth_streaming(table_bytes, shares);
+  buffer_bytes = stream || widens ? divide_up(buffer_bytes, kCacheLine) * kCacheLine : 0;
   char* buffers = buffer_bytes ? services.scratch<char>(shares * buffer_bytes) : nullptr;
   return all_tasks(tasks.size(), shares, [&](int64_t share, int64_t task) {
     const int64_t g = tasks[task].first;
     return with_float(plan.groups[g].dtype, [&](auto type) {
       return sum_block<decltype(type)>(plan.groups[g], blocks[g], tasks[task].second,
-                                       buffers + share * buffer_bytes);
+                                       buffers + share * buffer_bytes, stream);
     });
   });
 }

@@ -11,27 +11,36 @@
 namespace embmods {
 namespace {
 
-// Returns false if an index is out of range.
-using Step = bool (*)(const Segment& segment, const Term* terms, int64_t first, int64_t rows);
+// Writes `rows` rows from row `first` on, starting at `to`. Returns false if an index is out of
+// range.
+using Step = bool (*)(const Segment& segment, const Term* terms, char* to, int64_t first,
+                      int64_t rows);
 
-constexpr int64_t kRowsAhead = 16;
+// The rows of a larger table are fetched ahead: the start of each, from which the processor goes
+// on.
+constexpr uint64_t kCachedTableBytes = 512 << 10;
+constexpr int64_t kFetchedRowBytes = 256;
 
 // Calls body(to, source row) for each row of a tile.
 template <bool indexed, class Body>
-EMBMODS_SHARED bool for_rows(const Segment& segment, const Term* terms, int64_t first, int64_t rows,
-                             Body body) {
+EMBMODS_SHARED bool for_rows(const Segment& segment, const Term* terms, char* to, int64_t first,
+                             int64_t rows, Body body) {
   const int64_t stride = segment.row_stride, end = first + rows;
-  char* to = segment.data + first * stride;
   if constexpr (indexed) {
     const Ints index = segment.index;
     const int64_t limit = segment.index_limit, last = segment.rows - 1;
-    const auto table = reinterpret_cast<uintptr_t>(segment.num_terms ? terms->data : nullptr);
     const uint64_t table_stride = segment.num_terms ? terms->row_stride : 0;
+    const bool prefetch = limit * table_stride > kCachedTableBytes;
+    const int64_t fetched =
+        prefetch ? lesser<int64_t>(segment.width * size_of(terms->dtype), kFetchedRowBytes) : 0;
+    const int64_t rows_ahead = fetched <= kCacheLine ? 48 : 16;
     for (int64_t r = first; r < end; ++r, to += stride) {
       const int64_t row = index[r];
       if (!in_range(row, limit)) return false;
-      const uint64_t later = index[lesser(r + kRowsAhead, last)];
-      __builtin_prefetch(reinterpret_cast<const void*>(table + later * table_stride));
+      if (prefetch) {
+        const uint64_t later = index[lesser(r + rows_ahead, last)];
+        prefetch_run(reinterpret_cast<uintptr_t>(terms->data) + later * table_stride, fetched);
+      }
       body(to, row);
     }
   } else {
@@ -63,10 +72,9 @@ struct Lines {
   }
 };
 
-// For runs of whole, aligned cache lines.
 struct Streamed {
   static EMBMODS_SHARED void run(char* to, const char* from, int64_t bytes) {
-    for (int64_t at = 0; at < bytes; at += kCacheLine) stream_line(to + at, from + at);
+    stream_run(to, from, bytes);
   }
 };
 
@@ -79,11 +87,11 @@ struct Zeros {
 alignas(kCacheLine) constexpr char kZeros[1024] = {};
 
 template <class Move, bool indexed>
-bool move_step(const Segment& segment, const Term* terms, int64_t first, int64_t rows) {
+bool move_step(const Segment& segment, const Term* terms, char* to, int64_t first, int64_t rows) {
   const char* const from = segment.num_terms ? terms->data : kZeros;
   const int64_t stride = segment.num_terms ? terms->row_stride : 0, bytes = segment.width;
-  return for_rows<indexed>(segment, terms, first, rows, [=](char* to, int64_t row) {
-    Move::run(to, from + row * stride, bytes);
+  return for_rows<indexed>(segment, terms, to, first, rows, [=](char* run, int64_t row) {
+    Move::run(run, from + row * stride, bytes);
   });
 }
 
@@ -101,17 +109,17 @@ Step move_step_for(const Segment& segment) {
 
 // For terms of one dtype. A single term is a cast.
 template <class To, class From, class Total, int64_t lanes>
-bool sum_step(const Segment& segment, const Term* terms, int64_t first, int64_t rows) {
+bool sum_step(const Segment& segment, const Term* terms, char* to, int64_t first, int64_t rows) {
   const int64_t width = segment.width;
   const auto at = [](const Term& term, int64_t row, int64_t i) {
     return load_as<Total, From, lanes>(term.data + row * term.row_stride + i * sizeof(From));
   };
   const auto write = [&](auto values_at) {
-    const auto body = [=](char* to, int64_t row) {
-      store_run<To, Total, lanes>(to, width, [&](int64_t i) { return values_at(row, i); });
+    const auto body = [=](char* run, int64_t row) {
+      store_run<To, Total, lanes>(run, width, [&](int64_t i) { return values_at(row, i); });
     };
-    return segment.index.data ? for_rows<true>(segment, terms, first, rows, body)
-                              : for_rows<false>(segment, terms, first, rows, body);
+    return segment.index.data ? for_rows<true>(segment, terms, to, first, rows, body)
+                              : for_rows<false>(segment, terms, to, first, rows, body);
   };
   if (segment.num_terms == 1) {
     return write([=, term = terms[0]](int64_t row, int64_t i) { return at(term, row, i); });
@@ -125,9 +133,10 @@ bool sum_step(const Segment& segment, const Term* terms, int64_t first, int64_t 
 
 // For terms of different dtypes, which are rare.
 template <class To, class Total>
-bool mixed_sum_step(const Segment& segment, const Term* terms, int64_t first, int64_t rows) {
-  return for_rows<false>(segment, terms, first, rows, [&](char* to, int64_t row) {
-    store_run<To, Total, 1>(to, segment.width, [&](int64_t i) {
+bool mixed_sum_step(const Segment& segment, const Term* terms, char* to, int64_t first,
+                    int64_t rows) {
+  return for_rows<false>(segment, terms, to, first, rows, [&](char* run, int64_t row) {
+    store_run<To, Total, 1>(run, segment.width, [&](int64_t i) {
       Total total = -Total{0};  // Unlike zero, it leaves every first term as it is.
       for (const Term* term = terms; term != terms + segment.num_terms; ++term) {
         total += static_cast<Total>(Floats{term->data + row * term->row_stride, 1, term->dtype}[i]);
@@ -164,30 +173,37 @@ EMBMODS_SHARED Step block_step_for(const Segment& segment, const Term* terms) {
 
 // Runs a segment of several blocks as segments of one: along its rows, or along its blocks where
 // the sources lie closer that way.
-inline bool blocks_step(const Segment& segment, const Term* terms, int64_t first, int64_t rows) {
+inline bool blocks_step(const Segment& segment, const Term* terms, char* to, int64_t first,
+                        int64_t rows) {
   const bool indexed = segment.index.data;
   const bool transposed =
       segment.num_terms > 0 && !indexed && terms->block_stride > terms->row_stride;
   const bool along_rows = segment.blocks < 8 || transposed;
   Segment part = segment;
   Term parts[kMaxTerms];
-  if (!along_rows) part.index = {};
+  if (!along_rows) {
+    part.index = {};
+    part.row_stride = segment.block_stride;
+  }
   const Step step = block_step_for(part, terms);
   for (int64_t n = 0; n < (along_rows ? segment.blocks : rows); ++n) {
-    const int64_t row = along_rows ? 0 : first + n, block = along_rows ? n : 0;
-    const int64_t source = along_rows || !indexed ? row : segment.index[row];
-    if (indexed && !along_rows && !in_range(source, segment.index_limit)) return false;
-    const auto place = [&](auto& side, const auto& whole, int64_t its_row) {
-      side.data = whole.data + its_row * whole.row_stride + block * whole.block_stride;
-      side.row_stride = along_rows ? whole.row_stride : whole.block_stride;
-      side.dtype = whole.dtype;
-    };
-    place(part, segment, row);
-    for (int32_t t = 0; t < segment.num_terms; ++t) place(parts[t], terms[t], source);
-    if (!step(part, parts, along_rows ? first : 0, along_rows ? rows : segment.blocks))
-      return false;
+    const int64_t row = along_rows ? 0 : indexed ? segment.index[first + n] : first + n;
+    if (indexed && !along_rows && !in_range(row, segment.index_limit)) return false;
+    for (int32_t t = 0; t < segment.num_terms; ++t) {
+      const Term& term = terms[t];
+      parts[t] = along_rows
+                     ? Term{term.data + n * term.block_stride, term.row_stride, 0, term.dtype}
+                     : Term{term.data + row * term.row_stride, term.block_stride, 0, term.dtype};
+    }
+    const bool ok = along_rows ? step(part, parts, to + n * segment.block_stride, first, rows)
+                               : step(part, parts, to + n * segment.row_stride, 0, segment.blocks);
+    if (!ok) return false;
   }
   return true;
+}
+
+inline Step streaming_step_for(const Segment& segment) {
+  return segment.index.data ? move_step<Streamed, true> : move_step<Streamed, false>;
 }
 
 EMBMODS_SHARED Step step_for(const Segment& segment, const Term* terms) {
