@@ -2,53 +2,13 @@
 #include <algorithm>
 #include <optional>
 
+#include "copy/cpu/bands.h"
 #include "copy/cpu/prefetch.h"
 #include "copy/cpu/staging.h"
 #include "copy/cpu/steps.h"
 
 namespace embmods {
 namespace {
-
-constexpr int64_t kMaxBandBytes = 256 << 10;
-constexpr int64_t kTileBytes = 16 << 10;
-constexpr int64_t kIndexedTileBytes = 128 << 10;
-constexpr int64_t kStepBytes = 256;
-constexpr int64_t kNarrowTileRows = 8;
-// What handling a run costs, in bytes that could be copied meanwhile.
-constexpr int64_t kRunCost = 16;
-
-// Neighbouring segments that fill parts of the same rows. Running them together, tile by tile,
-// touches each cache line once.
-struct Band {
-  const Segment* begin;
-  const Segment* end;
-  int64_t row_bytes;
-  int64_t row_cost;
-};
-
-int64_t row_cost(const Segment& segment) {
-  return (row_bytes(segment) + segment.blocks * kRunCost) * greater(segment.num_terms, 1);
-}
-
-Band band_at(const Segment* begin, const Segment* limit) {
-  Band band{begin, begin, 0, 0};
-  do {
-    band.row_bytes += row_bytes(*band.end);
-    band.row_cost += row_cost(*band.end++);
-  } while (band.end != limit && band.row_bytes < kMaxBandBytes && in_one_band(*begin, *band.end));
-  return band;
-}
-
-// Few rows keep the accesses nearly in order, and in the first cache; but a step should move
-// enough to be worth its call. Indexed rows are in no order anyway.
-int64_t tile_rows(const Band& band) {
-  const int64_t bytes = band.row_bytes + 1, count = band.end - band.begin;
-  if (band.begin->index.data && count > 1) {
-    return clamped<int64_t>(kIndexedTileBytes / bytes, kNarrowTileRows, 256);
-  }
-  return greater(kTileBytes / bytes,
-                 clamped<int64_t>(kStepBytes * count / bytes, 1, kNarrowTileRows));
-}
 
 // Whether streaming a segment by itself leaves few cache lines written in part.
 bool streams_alone(const Segment& s) {
@@ -120,7 +80,7 @@ bool run<kTarget>(const CopyPlan& plan, Services&) {
     const Segment* next = plan.segments.data();
     bool ok = true;
     for (int64_t done = 0; ok && next != limit && done < to;) {
-      const Band band = band_at(next, limit);
+      const Band band = band_at(next, limit, plan.terms.data());
       const int64_t rows = next->rows;
       const auto row_at = [&](int64_t cost) {
         if (cost <= done) return int64_t{0};
