@@ -93,21 +93,29 @@ class HistogramBinningCalibration(nn.Module):
         segment_lengths: Tensor | None = None,
     ) -> Tensor:
         if self.bin_ctr_in_use_after is None:
+            curve = self.curve if torch.jit.is_scripting() else self._tables()["curve"]
             return functional.curve_calibration(
-                logits, self.curve, segment_value, segment_lengths, self.positive_weight
+                logits, curve, segment_value, segment_lengths, self.positive_weight
             )
         else:
+            if torch.jit.is_scripting():
+                examples, positives = self.bin_num_examples, self.bin_num_positives
+                boundaries = self.bin_boundaries
+            else:
+                tables = self._tables()
+                examples, positives = tables["bin_num_examples"], tables["bin_num_positives"]
+                boundaries = tables["bin_boundaries"]
             return functional.histogram_binning_calibration(
                 logits,
-                self.bin_num_examples,
-                self.bin_num_positives,
+                examples,
+                positives,
                 self.num_bins,
                 self.bin_ctr_in_use_after,
                 self.bin_ctr_weight_value,
                 segment_value,
                 segment_lengths,
                 self.num_segments,
-                self.bin_boundaries,
+                boundaries,
                 self.positive_weight,
             )
 
@@ -152,7 +160,7 @@ class HistogramBinningCalibration(nn.Module):
                 traffic to be served. Required where ``positive_weight`` is not 1.
             refit: ``False`` only counts, and leaves the default rule's results as they are.
         """
-        buffers: dict[str, Any] = self._buffers  # far quicker than the module's attributes
+        buffers = self._tables()
         _update(
             logits,
             labels,
@@ -198,6 +206,10 @@ class HistogramBinningCalibration(nn.Module):
         if self._boundaries is not None:
             shown.append(f"bin_boundaries={reprlib.repr(self._boundaries)}")
         return ", ".join(shown)
+
+    def _tables(self) -> dict[str, Any]:
+        """Reading a buffer as an attribute is slow enough to show in a small call."""
+        return self._buffers
 
     def _tally(self) -> Tally:
         return Tally(*[getattr(self, name) for name in Tally._fields])
