@@ -96,11 +96,12 @@ void launch_with_room(Services& services, const Kernel& kernel, int64_t threads,
     };
     (append(lists), ...);
   }
-  void* arguments[] = {&parameters};
-  const auto blocks = static_cast<unsigned>(lesser(divide_up(threads, kBlockThreads), kMaxBlocks));
-  const cudaError_t error =
-      cudaLaunchKernel(run_threads<Kernel, list_bytes, Items...>, dim3(blocks), dim3(kBlockThreads),
-                       arguments, 0, static_cast<cudaStream_t>(services.stream()));
+  cudaLaunchConfig_t config{};
+  config.gridDim = static_cast<unsigned>(lesser(divide_up(threads, kBlockThreads), kMaxBlocks));
+  config.blockDim = kBlockThreads;
+  config.stream = static_cast<cudaStream_t>(services.stream());
+  void (*const entry)(decltype(parameters)) = run_threads<Kernel, list_bytes, Items...>;
+  const cudaError_t error = cudaLaunchKernelEx(&config, entry, parameters);
   if (error != cudaSuccess) {
     throw std::runtime_error(std::string("embmods could not launch a CUDA kernel: ") +
                              cudaGetErrorString(error) + ". It was built with " + cuda_build());

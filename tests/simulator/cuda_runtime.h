@@ -41,16 +41,22 @@ void atomicAdd(T* sum, T value) {
   *sum += value;
 }
 
+struct cudaLaunchConfig_t {
+  dim3 gridDim, blockDim;
+  cudaStream_t stream;
+};
+
 template <class Parameters>
-cudaError_t cudaLaunchKernel(void (*kernel)(Parameters), dim3 grid, dim3 block, void** arguments,
-                             size_t, cudaStream_t) {
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters),
+                               const Parameters& parameters) {
+  const dim3 grid = config->gridDim, block = config->blockDim;
   static_assert(sizeof(Parameters) <= 32764);
   if (grid.x == 0 || grid.x > 0x7fffffff || block.x > 1024) return cudaErrorInvalidConfiguration;
   // A GPU promises no order, so this runs the threads backwards. Three blocks stand for the whole
   // grid: the kernels stride over it, and copying their parameters for each thread is slow.
   gridDim = grid.x < 3 ? grid.x : 3;
   for (blockIdx.x = gridDim.x; blockIdx.x-- > 0;) {
-    for (threadIdx.x = block.x; threadIdx.x-- > 0;) kernel(*static_cast<Parameters*>(arguments[0]));
+    for (threadIdx.x = block.x; threadIdx.x-- > 0;) kernel(parameters);
   }
   return cudaSuccess;
 }
