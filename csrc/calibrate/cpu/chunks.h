@@ -2,7 +2,8 @@
 #pragma once
 
 #include "calibrate/maths.h"
-#include "common/vectors.h"
+#include "common/floats.h"
+#include "common/streaming.h"
 
 namespace embmods {
 namespace {

@@ -1,6 +1,7 @@
 // Runs a CombinePlan on the CPU. Checks ride along with the copies, and do not branch.
 #include "combine/plan.h"
-#include "common/vectors.h"
+#include "common/floats.h"
+#include "common/streaming.h"
 
 namespace embmods {
 namespace {

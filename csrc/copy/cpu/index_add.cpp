@@ -2,7 +2,8 @@
 // and one thread sums a block in index order, so the result is the same at any thread count.
 #include <vector>
 
-#include "common/vectors.h"
+#include "common/floats.h"
+#include "common/streaming.h"
 #include "copy/plan.h"
 
 namespace embmods {

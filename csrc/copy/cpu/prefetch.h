@@ -4,7 +4,7 @@
 
 #include <vector>
 
-#include "common/vectors.h"
+#include "common/streaming.h"
 #include "copy/plan.h"
 
 namespace embmods {

@@ -5,7 +5,7 @@
 #include <memory>
 #include <vector>
 
-#include "common/vectors.h"
+#include "common/streaming.h"
 #include "copy/plan.h"
 
 namespace embmods {

@@ -5,7 +5,8 @@
 #include <array>
 #include <bit>
 
-#include "common/vectors.h"
+#include "common/floats.h"
+#include "common/streaming.h"
 #include "copy/plan.h"
 
 namespace embmods {
