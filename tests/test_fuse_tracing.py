@@ -1,6 +1,7 @@
 """What a graph cannot hold stays untraced in a submodule, and is refused in the root."""
 
 import functools
+import gc
 import random
 import sys
 from collections import OrderedDict, defaultdict
@@ -451,3 +452,19 @@ def test_a_forward_that_edits_an_array_is_refused():
     with pytest.raises(ValueError, match="calls"):
         embmods.fuse(model)
     assert model.calls[0] == 0
+
+
+def test_the_garbage_collectors_callbacks_are_no_part_of_the_model():
+    def forward(_, x):
+        litter = [[] for _ in range(10_000)]
+        return torch.cat([x[:, 1:], x[:, :1]], 1) * bool(litter)
+
+    def callback(phase, info):
+        random.random()
+
+    gc.callbacks.append(callback)
+    try:
+        assert operators(embmods.fuse(model(forward))) == ["slice_scatter"]
+    finally:
+        gc.callbacks.remove(callback)
+    assert gc.isenabled()

@@ -4,6 +4,7 @@
 tracing and leave nothing in the graph, so the stock tracer gets them wrong without a word.
 """
 
+import gc
 import inspect
 import os
 import sys
@@ -72,12 +73,15 @@ class Watcher:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        previous = sys.gettrace()
+        previous, collecting = sys.gettrace(), gc.isenabled()
+        gc.disable()  # The finalizers and callbacks of a collection would pass for the model's code.
         sys.settrace(self._on_call)
         try:
             yield
         finally:
             sys.settrace(previous)
+            if collecting:
+                gc.enable()
             self._error = None
 
     def _on_call(self, frame: FrameType, event: str, arg: Any) -> Any:
