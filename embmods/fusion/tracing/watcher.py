@@ -74,7 +74,7 @@ class Watcher:
     @contextmanager
     def watching(self) -> Iterator[None]:
         previous, collecting = sys.gettrace(), gc.isenabled()
-        gc.disable()  # The finalizers and callbacks of a collection would pass for the model's code.
+        gc.disable()  # A collection's finalizers and callbacks would pass for the model's code.
         sys.settrace(self._on_call)
         try:
             yield
