@@ -59,8 +59,8 @@ EMBMODS_SHARED T probability_at(T odds) {
 }
 
 template <class Result, class T>
-EMBMODS_SHARED T sigmoid(T z) {
-  return probability_at(odds_against<Result>(exponent_for(z)));
+EMBMODS_SHARED Result sigmoid(T z) {
+  return probability_at(static_cast<Result>(odds_against<Result>(exponent_for(z))));
 }
 
 template <class Logit>

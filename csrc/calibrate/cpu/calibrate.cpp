@@ -47,7 +47,7 @@ void apply_curve(const CalibratePlan& plan, const Chunk<T>& chunk) {
   }
   for (int64_t i = 0; i < chunk.count; ++i) odds[i] = odds_against<T>(odds[i]);
   write_results(plan, chunk, [&](int64_t i) {
-    return pieces[i].result(curve, offsets[i], probability_at(odds[i]));
+    return pieces[i].result(curve, offsets[i], probability_at(static_cast<T>(odds[i])));
   });
 }
 

@@ -71,6 +71,19 @@ void count_chunk(const UpdatePlan& plan, Chunk<T>& chunk) {
       for (int64_t i = 0; i < 2 * half; ++i) low[i] += high[i];
     }
   }
+  // A few segments are summed here once, and not again for each tally.
+  using Pair = Vector<double, 2>;
+  const auto add_squares = [&](void* sums, int64_t segment, const void* pair) {
+    char* sum = static_cast<char*>(sums) + segment * sizeof(Pair);
+    store(sum, load<Pair>(sum) + load<Pair>(static_cast<const char*>(pair)));
+  };
+  const int64_t segments = plan.examples.num_segments + 1;
+  const bool by_segment = 2 * segments <= num_squares;
+  Pair of_segment[kChunk / 2];
+  if (by_segment) {
+    memset(of_segment, 0, segments * sizeof(Pair));
+    for (int64_t i = 0; i < num_squares; ++i) add_squares(of_segment, chunk.segment[i], squares[i]);
+  }
   // Most examples are negatives, which need not touch the table of positives.
   int32_t with_positive[kChunk];
   int64_t num_positive = 0;
@@ -88,10 +101,12 @@ void count_chunk(const UpdatePlan& plan, Chunk<T>& chunk) {
     for (int64_t n = 0; n < num_positive; ++n) {
       tally.positives[chunk.bin_id[with_positive[n]]] += positive[with_positive[n]];
     }
-    for (int64_t i = 0; i < num_squares; ++i) {
-      using Pair = Vector<double, 2>;
-      char* sums = reinterpret_cast<char*>(tally.squared_weights + 2 * chunk.segment[i]);
-      store(sums, load<Pair>(sums) + Pair{squares[i][0], squares[i][1]});
+    if (by_segment) {
+      for (int64_t s = 0; s < segments; ++s) add_squares(tally.squared_weights, s, &of_segment[s]);
+    } else {
+      for (int64_t i = 0; i < num_squares; ++i) {
+        add_squares(tally.squared_weights, chunk.segment[i], squares[i]);
+      }
     }
   }
 }
