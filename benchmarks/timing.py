@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 MIN_ROUNDS = 3
-WARM_UP_SECONDS = 0.15
+WARM_UP_SECONDS = 0.3
 SHORT_CALL_SECONDS = 0.002
 # Times the fastest peer. The first sample may still pay for fresh pages, so it needs a wider gap.
 FAR_BEHIND_AT_FIRST, FAR_BEHIND = 10, 2.5

@@ -6,6 +6,9 @@
 namespace embmods {
 namespace {
 
+// About what a core keeps in its own cache. Fetching less than this ahead costs more than it saves.
+constexpr int64_t kCachedBytes = 512 << 10;
+
 // Writes an aligned cache line past the cache, which spares reading its old contents first.
 EMBMODS_SHARED void stream_line(char* to, const char* from) {
   for (int64_t at = 0; at < kCacheLine; at += kVectorBytes) {

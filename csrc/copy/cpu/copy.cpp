@@ -29,18 +29,20 @@ bool write_tiles(const Band& band, const Term* terms, int64_t first, int64_t end
   }
   std::vector<std::pair<Step, const Segment*>> steps;
   steps.reserve(segments.size());
-  TilePrefetcher sources;
+  const bool beyond_cache = band.row_bytes * (end - first) > kCachedBytes;
+  TilePrefetcher ahead;
   for (const Segment& segment : segments) {
     const Term* own = terms + segment.first_term;
     steps.emplace_back(directly ? streaming_step_for(segment) : step_for(segment, own), &segment);
-    if (stream) sources.add(segment, own);
+    if (stream || beyond_cache) ahead.add_sources(segment, own);
+    if (!stream && beyond_cache) ahead.add_target(segment);
   }
-  const int64_t fetched_in_step = divide_up(sources.finish() * tile, steps.size());
+  const int64_t fetched_in_step = divide_up(ahead.finish() * tile, steps.size());
   for (; first < end; first += tile) {
     const int64_t rows = lesser(tile, end - first);
-    sources.start(first + tile, lesser(first + 2 * tile, end));
+    ahead.start(first + tile, lesser(first + 2 * tile, end));
     for (const auto& [step, segment] : steps) {
-      if (fetched_in_step > 0) sources.fetch(fetched_in_step);
+      if (fetched_in_step > 0) ahead.fetch(fetched_in_step);
       char* to = segment->data + (staging ? 0 : first * segment->row_stride);
       if (!step(*segment, terms + segment->first_term, to, first, rows)) return false;
     }

@@ -12,14 +12,12 @@ namespace {
 
 class TilePrefetcher {
  public:
-  void add(const Segment& segment, const Term* terms) {
-    if (segment.index.data || segment.blocks > 1) return;
-    for (const Term* term = terms; term != terms + segment.num_terms; ++term) {
-      const auto begin = reinterpret_cast<intptr_t>(term->data);
-      const int64_t bytes = segment.width * size_of(term->dtype);
-      if (term->row_stride > 0) add({begin, begin + bytes, term->row_stride, bytes});
-    }
+  void add_sources(const Segment& segment, const Term* terms) {
+    if (segment.index.data) return;
+    for (int32_t t = 0; t < segment.num_terms; ++t) add_side(segment, terms[t]);
   }
+
+  void add_target(const Segment& segment) { add_side(segment, segment); }
 
   // Returns the bytes to fetch for each row. Fetching a thinly used region would cost more than it
   // saves.
@@ -60,6 +58,14 @@ class TilePrefetcher {
     int64_t row_stride;
     int64_t used;  // Bytes of each row.
   };
+
+  template <class Side>
+  void add_side(const Segment& segment, const Side& side) {
+    const auto begin = reinterpret_cast<intptr_t>(side.data);
+    const int64_t bytes = segment.width * size_of(side.dtype);
+    if (segment.blocks == 1 && side.row_stride > 0)
+      add({begin, begin + bytes, side.row_stride, bytes});
+  }
 
   // Parts of the rows of one tensor are fetched together.
   void add(const Region& part) {

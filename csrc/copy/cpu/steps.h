@@ -17,9 +17,7 @@ namespace {
 using Step = bool (*)(const Segment& segment, const Term* terms, char* to, int64_t first,
                       int64_t rows);
 
-// The rows of a larger table are fetched ahead: the start of each, from which the processor goes
-// on.
-constexpr uint64_t kCachedTableBytes = 512 << 10;
+// Of a large table's rows, this much is fetched ahead. The processor goes on from there.
 constexpr int64_t kFetchedRowBytes = 256;
 
 // Calls body(to, source row) for each row of a tile.
@@ -31,7 +29,7 @@ EMBMODS_SHARED bool for_rows(const Segment& segment, const Term* terms, char* to
     const Ints index = segment.index;
     const int64_t limit = segment.index_limit, last = segment.rows - 1;
     const uint64_t table_stride = segment.num_terms ? terms->row_stride : 0;
-    const bool prefetch = limit * table_stride > kCachedTableBytes;
+    const bool prefetch = limit * table_stride > uint64_t{kCachedBytes};
     const int64_t fetched =
         prefetch ? lesser<int64_t>(segment.width * size_of(terms->dtype), kFetchedRowBytes) : 0;
     const int64_t rows_ahead = fetched <= kCacheLine ? 48 : 16;
