@@ -37,7 +37,7 @@ class BuildWithLibrary(build_py):
             library = build["Build"](torch_root, folder, nvcc).run()
         except build["BuildError"] as error:
             sys.exit(str(error))
-        shutil.copy(library, package / build["library_name"](stem, nvcc is not None))
+        build["install"](library, package / build["library_name"](stem, nvcc is not None))
         shutil.rmtree(folder)
 
 

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch.jit._builtins import _register_builtin
 
-from embmods import _native, _shapes
+from embmods import _binding, _native, _shapes
 
 _native.load()
+_binding.attach(_native.library_path())
 _shapes.register()
 
 # PyTorch refuses these with a good message, but as a RuntimeError: an argument that does not fit

@@ -58,6 +58,11 @@ decltype(autograd::Edge::function) make_node(Args&&... args) {
 
 }  // namespace
 
+DirectCalls* embmods_direct_calls() {
+  static auto* const calls = new DirectCalls;
+  return calls;
+}
+
 bool needs_gradient(TensorList inputs) {
   bool needed = false;
   for (const Tensor& input : inputs) {

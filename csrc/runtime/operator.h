@@ -1,7 +1,7 @@
 // Registering operators, calling them through the dispatcher, and recording their backward.
 #pragma once
 
-#include "runtime/torch.h"
+#include "runtime/direct_call.h"
 
 // AOTInductor passes None for an empty list. Every list argument is unboxed here, so each of our
 // operators accepts that, at no cost to other calls.
@@ -21,6 +21,7 @@ void define_for(torch::Library& library, std::initializer_list<c10::DispatchKey>
   const std::string name(schema, std::strchr(schema, '('));
   for (c10::DispatchKey key : keys) library.impl(name.c_str(), torch::dispatch(key, kernel));
   library.impl(name.c_str(), torch::dispatch(c10::DispatchKey::Autograd, std::move(autograd)));
+  add_direct_call(name, kernel);
 }
 
 // Defines an operator whose one kernel serves every device: it checks, allocates and, except on
@@ -44,6 +45,7 @@ void define_adapter(torch::Library& library, const char* schema, Adapter* adapte
   library.def(schema, {at::Tag::pt2_compliant_tag});
   const std::string name(schema, std::strchr(schema, '('));
   library.impl(name.c_str(), torch::dispatch(c10::DispatchKey::CompositeImplicitAutograd, adapter));
+  add_direct_call(name, adapter);
 }
 
 // One of our operators, called through the dispatcher so that autograd and tracers see it.

@@ -4,7 +4,6 @@ import contextlib
 import fcntl
 import functools
 import os
-import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -49,10 +48,8 @@ def _build_into_cache(library: Path, nvcc: str | None) -> None:
         if library.exists():
             return
         print(f"embmods: building for torch {torch.__version__}, once", file=sys.stderr, flush=True)
-        partial = library.with_suffix(".partial")
         with _build_folder() as folder:
-            shutil.copy(build.Build(TORCH_ROOT, folder, nvcc).run(), partial)
-        partial.replace(library)
+            build.install(build.Build(TORCH_ROOT, folder, nvcc).run(), library)
 
 
 @functools.cache

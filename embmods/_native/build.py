@@ -9,6 +9,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import sysconfig
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -45,7 +46,9 @@ def is_strict() -> bool:
 def library_stem(torch_root: Path) -> str:
     """The start of the library's file name, which changes whenever it must be built again."""
     torch_build = (torch_root / "version.py").read_text()
-    digest = hashlib.sha256(f"{torch_build}{sys.platform}{is_strict()}".encode())
+    digest = hashlib.sha256(
+        f"{torch_build}{sysconfig.get_config_var('SOABI')}{is_strict()}".encode()
+    )
     for path in [Path(__file__), *sorted(SOURCES.rglob("*"))]:
         if path.suffix in (".py", ".h", ".cpp", ".cu"):
             digest.update(path.read_bytes())
@@ -55,6 +58,18 @@ def library_stem(torch_root: Path) -> str:
 
 def library_name(stem: str, cuda: bool) -> str:
     return f"{stem}-{'cuda' if cuda else 'cpu'}.so"
+
+
+def binding_beside(library: Path) -> Path:
+    """The Python binding, which is built only where Python has its headers."""
+    return library.with_suffix(sysconfig.get_config_var("EXT_SUFFIX"))
+
+
+def install(built: Path, library: Path) -> None:
+    """Copy a build into place. The library comes last and at once, as it marks a whole one."""
+    if binding_beside(built).exists():
+        shutil.copy(binding_beside(built), binding_beside(library))
+    Path(shutil.copy(built, library.with_suffix(".partial"))).replace(library)
 
 
 def _output(*command: str) -> str:
@@ -151,7 +166,17 @@ class Build:
             lines.append(f"build {objects[-1]}: {rule} {escaped(source)}{after}")
             lines.append(f"  flags = {flags}")
 
-        for source in sorted(SOURCES.glob("*/*.cpp")):
+        python_headers = Path(sysconfig.get_path("include"))
+        binding = SOURCES / "python" / "binding.cpp"
+        has_lock = not sysconfig.get_config_var("Py_GIL_DISABLED")  # The binding counts on it.
+        if binding.exists() and has_lock and (python_headers / "Python.h").exists():
+            lines += [
+                f"build binding.o: compile {escaped(binding)}",
+                f"  flags = $host {words('-isystem', python_headers)}",
+                f"build {binding_beside(Path('libembmods.so'))}: link binding.o",
+                f"  flags = {words(*link)} -ltorch_python",
+            ]
+        for source in sorted(set(SOURCES.glob("*/*.cpp")) - {binding}):
             add(source, "compile", "$host -include torch_headers.h", after=" | torch_headers.h.gch")
         if self.cuda_on_host:
             for source in sorted(SOURCES.glob("*/cuda/*.cu")):

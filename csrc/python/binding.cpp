@@ -1,0 +1,173 @@
+// The only code that knows Python. It is a library of its own, so that a C++ host can load the
+// operators without it.
+#include <ATen/PythonTorchFunctionTLS.h>
+#include <torch/csrc/Dtype.h>
+#include <torch/csrc/autograd/python_variable.h>
+
+#include <forward_list>
+
+#include "python/int_lists.h"
+#include "runtime/direct_call.h"
+
+namespace embmods {
+namespace {
+
+// The tensors of a Python list, with no count taken on them: each would cost a turn of Python's
+// lock. Their Python objects are held instead, since another thread may change the list.
+class BorrowedTensors {
+ public:
+  ~BorrowedTensors() {
+    for (Tensor& tensor : tensors_) tensor.unsafeReleaseTensorImpl();
+  }
+
+  bool borrow(PyObject* list) {
+    objects_ = py::tuple(py::reinterpret_borrow<py::object>(list));
+    const auto objects = items_of(objects_.ptr());
+    tensors_.reserve(objects.size());
+    for (PyObject* object : objects) {
+      if (!THPVariable_CheckExact(object)) return false;
+      tensors_.emplace_back(c10::intrusive_ptr<at::TensorImpl, at::UndefinedTensorImpl>::reclaim(
+          THPVariable_Unpack(object).unsafeGetTensorImpl()));
+    }
+    return true;
+  }
+
+  TensorList tensors() const { return tensors_; }
+
+ private:
+  py::object objects_;
+  c10::SmallVector<Tensor, 32> tensors_;
+};
+
+template <class Sequence>
+py::object wrap_all(Tensors tensors) {
+  Sequence all(tensors.size());
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    PyObject* object = THPVariable_Wrap(std::move(tensors[i]));
+    if (!object) throw python_error();
+    PySequence_Fast_ITEMS(all.ptr())[i] = object;
+  }
+  return all;
+}
+
+class PythonCaller final : public Caller {
+ public:
+  explicit PythonCaller(PyObject* const* arguments) : next_(arguments) {}
+
+  bool read(Tensor& value) override {
+    if (!THPVariable_CheckExact(*next_)) return false;
+    value = THPVariable_Unpack(*next_++);
+    return true;
+  }
+
+  bool read(TensorList& value) override {
+    if (!is_list(*next_) || !tensor_lists_.emplace_front().borrow(*next_++)) return false;
+    value = tensor_lists_.front().tensors();
+    return true;
+  }
+
+  bool read(IntArrayRef& value) override {
+    if (!is_list(*next_) || !int_lists_.emplace_back(read_ints(*next_++))) return false;
+    value = *int_lists_.back();
+    return true;
+  }
+
+  bool read(int64_t& value) override { return read_int(*next_++, value); }
+
+  bool read(double& value) override {
+    if (!PyFloat_CheckExact(*next_)) return false;
+    value = PyFloat_AS_DOUBLE(*next_++);
+    return true;
+  }
+
+  bool read(bool& value) override {
+    value = *next_ == Py_True;
+    return PyBool_Check(*next_++);
+  }
+
+  bool read(ScalarType& value) override {
+    if (!THPDtype_Check(*next_)) return false;
+    value = reinterpret_cast<THPDtype*>(*next_++)->scalar_type;
+    return true;
+  }
+
+  bool read(std::string_view& value) override {
+    PyObject* text = *next_++;
+    if (!PyUnicode_CheckExact(text) || !PyUnicode_IS_COMPACT_ASCII(text)) return false;
+    value = std::string_view(static_cast<char*>(PyUnicode_DATA(text)), PyUnicode_GET_LENGTH(text));
+    return true;
+  }
+
+  bool skip_none() override {
+    if (*next_ != Py_None) return false;
+    ++next_;
+    return true;
+  }
+
+  void run(c10::function_ref<void()> body) override {
+    py::gil_scoped_release unlocked;
+    body();
+  }
+
+  void write(Tensor tensor) override {
+    result = py::reinterpret_steal<py::object>(THPVariable_Wrap(std::move(tensor)));
+  }
+  void write(Tensors tensors) override { result = wrap_all<py::list>(std::move(tensors)); }
+  void write_tuple(Tensors tensors) override { result = wrap_all<py::tuple>(std::move(tensors)); }
+
+  py::object result = py::none();
+
+ private:
+  PyObject* const* next_;
+  std::forward_list<BorrowedTensors> tensor_lists_;
+  c10::SmallVector<IntList, 8> int_lists_;
+};
+
+struct Binding {
+  DirectCall call;
+  py::object through_torch;
+  size_t num_parameters;
+  py::tuple defaults;  // Of the last parameters.
+};
+
+// Whatever is not plain goes through torch: keywords, subclasses, proxies, and wrong types too.
+PyObject* call(PyObject* self, PyObject* const* given, Py_ssize_t count, PyObject* keywords) {
+  HANDLE_TH_ERRORS
+  const auto& binding = *static_cast<Binding*>(PyCapsule_GetPointer(self, nullptr));
+  const auto defaults = items_of(binding.defaults.ptr());
+  const size_t missing = binding.num_parameters - count;
+  if (!keywords && missing <= defaults.size() && !at::impl::torch_function_mode_enabled()) {
+    c10::SmallVector<PyObject*, 16> arguments(given, given + count);
+    arguments.append(defaults.end() - missing, defaults.end());
+    PythonCaller caller(arguments.data());
+    if (binding.call(caller)) return caller.result.release().ptr();
+  }
+  return PyObject_Vectorcall(binding.through_torch.ptr(), given, count, keywords);
+  END_HANDLE_TH_ERRORS
+}
+
+py::object bind(uintptr_t calls, const std::string& name, py::object through_torch,
+                size_t num_parameters, py::tuple defaults) {
+  const auto& [own_name, direct] = *reinterpret_cast<DirectCalls*>(calls)->find(name);
+  // Never freed, like the operator itself.
+  auto* binding = new Binding{direct, through_torch, num_parameters, defaults};
+  auto* method = new PyMethodDef{own_name.c_str(),
+                                 reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call)),
+                                 METH_FASTCALL | METH_KEYWORDS, nullptr};
+  const py::object module = through_torch.attr("__module__");
+  return py::reinterpret_steal<py::object>(
+      PyCFunction_NewEx(method, py::capsule(binding).ptr(), module.ptr()));
+}
+
+}  // namespace
+
+PYBIND11_MODULE(binding, module) {
+  module.def("bind", bind);
+  module.def("names", [](uintptr_t calls) {
+    py::list names;
+    for (const auto& entry : *reinterpret_cast<DirectCalls*>(calls)) names.append(entry.first);
+    return names;
+  });
+}
+
+}  // namespace embmods
