@@ -43,7 +43,8 @@ class _Loop:
         self.wait = torch.cuda.synchronize if cuda else lambda: None
         self.samples: list[float] = []
         warm_up = [self.run(1)]
-        while len(warm_up) < max(self.period, keep + 1) and sum(warm_up) < WARM_UP_SECONDS:
+        # Judged by the quickest call, as the first ones may pay for fresh pages.
+        while len(warm_up) < self.period + keep and len(warm_up) * min(warm_up) < WARM_UP_SECONDS:
             warm_up.append(self.run(1))
         self.best = min(warm_up)
 

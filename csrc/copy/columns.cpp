@@ -1,7 +1,7 @@
 // Permuting and regrouping the columns of pooled embeddings.
 #include "copy/columns.h"
 
-#include "copy/routing.h"
+#include "copy/routes.h"
 
 namespace embmods {
 namespace {
@@ -48,7 +48,8 @@ void route_output(Routing& routing, TensorList inputs, const Features& features,
   routing.outputs.push_back({{batch, width}, out_dtype.value_or(dtype), dtype});
 }
 
-Routing route_permute(const Tensor& pooled_embs, IntArrayRef embs_dims, IntArrayRef permute) {
+Routing route_permute(TensorList inputs, IntArrayRef embs_dims, IntArrayRef permute) {
+  const Tensor& pooled_embs = inputs[0];
   Arguments arguments;
   arguments.check(pooled_embs, "pooled_embs");
   check_rank(pooled_embs, "pooled_embs", 2);
@@ -56,7 +57,7 @@ Routing route_permute(const Tensor& pooled_embs, IntArrayRef embs_dims, IntArray
   const int64_t width = list_features(features, 0, embs_dims, "embs_dims", 0, length(embs_dims));
   TORCH_CHECK_VALUE(same_size(pooled_embs.sym_size(1), width), "pooled_embs has width ",
                     pooled_embs.sym_size(1), ", expected ", width, ", the sum of embs_dims");
-  Routing routing{arguments.device(), {}, {}};
+  Routing routing{arguments.device(), {}, {}, /*keeps_rows=*/true};
   routing.routes.reserve(permute.size() * Route<SymInt>::entries(2));
   route_output(routing, pooled_embs, features, permute, "permute", 0, length(permute), {});
   return routing;
@@ -84,7 +85,7 @@ Routing route_regroup(TensorList values, IntArrayRef lengths, IntArrayRef keys_p
                       values[t].sym_size(1), ", expected ", width, ", the sum of ",
                       Name("lengths", t));
   }
-  Routing routing{arguments.device(), {}, {}};
+  Routing routing{arguments.device(), {}, {}, /*keeps_rows=*/true};
   routing.routes.reserve(members.size() * Route<SymInt>::entries(2));
   for (int64_t g = 0, first = 0; g < length(group_sizes); first += group_sizes[g++]) {
     route_output(routing, values, features, members, "members", first, group_sizes[g], out_dtype);
@@ -93,7 +94,7 @@ Routing route_regroup(TensorList values, IntArrayRef lengths, IntArrayRef keys_p
 }
 
 Tensor permute_kernel(const Tensor& pooled_embs, IntArrayRef embs_dims, IntArrayRef permute) {
-  return move_routes(pooled_embs, route_permute(pooled_embs, embs_dims, permute))[0];
+  return std::move(routes_by<route_permute>(pooled_embs, embs_dims, permute).move()[0]);
 }
 
 Tensor permute_autograd(const Tensor& pooled_embs, IntArrayRef embs_dims, IntArrayRef permute) {
@@ -101,7 +102,7 @@ Tensor permute_autograd(const Tensor& pooled_embs, IntArrayRef embs_dims, IntArr
   Tensor output = op.below_autograd(pooled_embs, embs_dims, permute);
   if (needs_gradient(pooled_embs)) {
     record_routes("PermutePooledEmbeddingsBackward", pooled_embs, output,
-                  route_permute(pooled_embs, embs_dims, permute));
+                  routes_by<route_permute>(pooled_embs, embs_dims, permute).prepared);
   }
   return output;
 }
@@ -109,8 +110,8 @@ Tensor permute_autograd(const Tensor& pooled_embs, IntArrayRef embs_dims, IntArr
 Tensors regroup_kernel(TensorList values, IntArrayRef lengths, IntArrayRef keys_per_value,
                        IntArrayRef members, IntArrayRef group_sizes,
                        std::optional<ScalarType> out_dtype) {
-  return move_routes(
-      values, route_regroup(values, lengths, keys_per_value, members, group_sizes, out_dtype));
+  return routes_by<route_regroup>(values, lengths, keys_per_value, members, group_sizes, out_dtype)
+      .move();
 }
 
 Tensors regroup_autograd(TensorList values, IntArrayRef lengths, IntArrayRef keys_per_value,
@@ -119,8 +120,10 @@ Tensors regroup_autograd(TensorList values, IntArrayRef lengths, IntArrayRef key
   Tensors outputs =
       regroup_op.below_autograd(values, lengths, keys_per_value, members, group_sizes, out_dtype);
   if (needs_gradient(values)) {
-    record_routes("RegroupPooledEmbeddingsBackward", values, outputs,
-                  route_regroup(values, lengths, keys_per_value, members, group_sizes, out_dtype));
+    record_routes(
+        "RegroupPooledEmbeddingsBackward", values, outputs,
+        routes_by<route_regroup>(values, lengths, keys_per_value, members, group_sizes, out_dtype)
+            .prepared);
   }
   return outputs;
 }

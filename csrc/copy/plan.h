@@ -7,6 +7,12 @@
 
 namespace embmods {
 
+struct Matrix {
+  char* data;
+  int64_t row_stride;
+  int64_t width;  // In elements.
+};
+
 // A source of a segment.
 struct Term {
   const char* data;
@@ -32,9 +38,10 @@ struct Segment {
   bool sums_in_double;
 };
 
-// A segment that writes nothing, and only checks its indices.
-inline Segment index_check(Ints index, int64_t count, int64_t limit) {
-  return {nullptr, count, 1, 0, 0, 0, index, limit, 0, 0, Dtype::byte, false};
+// A segment with no target and no terms yet. Left so, and of no width, it only checks its indices.
+inline Segment unplaced(int64_t rows, int64_t blocks, int64_t width, Ints index = {},
+                        int64_t index_limit = 0) {
+  return {nullptr, rows, blocks, width, 0, 0, index, index_limit, 0, 0, Dtype::byte, false};
 }
 
 inline int64_t row_bytes(const Segment& segment) {

@@ -16,10 +16,6 @@ struct Axis {
   int64_t dim;  // The dimension whose strides step along it; -1 if there is none.
 };
 
-Segment unplaced(int64_t rows, int64_t blocks, int64_t width, Ints index, int64_t source_rows) {
-  return {nullptr, rows, blocks, width, 0, 0, index, source_rows, 0, 0, Dtype::byte, false};
-}
-
 }  // namespace
 
 ScalarType summable(ScalarType dtype) {
@@ -61,7 +57,7 @@ void CopyPlanner::add_indexed(const Window& target, const Window& source, IntArr
   if (shape[0] == 0) return;
   const bool empty = std::find(shape.begin(), shape.end(), 0) != shape.end();
   if (!empty) return add_window(target, source, shape, index, source_rows);
-  plan_.segments.push_back(index_check(index, shape[0], source_rows));
+  plan_.segments.push_back(unplaced(shape[0], 1, 0, index, source_rows));
 }
 
 // Completes a segment whose width is in elements. `locate` gives a window's address and strides.

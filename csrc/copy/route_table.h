@@ -4,7 +4,7 @@
 
 #include <vector>
 
-#include "common/element.h"
+#include "copy/plan.h"
 
 namespace embmods {
 
@@ -49,12 +49,6 @@ struct RouteTable {
   EMBMODS_SHARED int64_t input_width(int64_t input) const {
     return offsets.data ? offsets[num_features] : input_widths[input];
   }
-};
-
-struct Matrix {
-  char* data;
-  int64_t row_stride;  // In bytes.
-  int64_t width;
 };
 
 // Fills the targets from the sources. Forward, each column comes from exactly one route; in

@@ -65,6 +65,8 @@ struct Routing {
   at::Device device = at::kCPU;
   c10::SmallVector<Output, 2> outputs;
   std::vector<SymInt> routes;
+  // Whether all are matrices and, at any batch size, each route takes all rows to the same rows.
+  bool keeps_rows = false;
 };
 
 // For routes that cover each element of the outputs once. The second form fills given tensors.
@@ -73,13 +75,5 @@ void move_routes(TensorList inputs, const Routing& routing, TensorList outputs);
 
 // For any routes: an element that none reaches is zero, and one that several reach is their sum.
 Tensors sum_routes(TensorList inputs, const Routing& routing);
-
-// Turns the gradients of an operator's results into those of the routing's outputs.
-using GradientViews = std::function<Tensors(const Tensors&)>;
-
-// Records the reversed routes as the backward of `results`. These are the routing's outputs,
-// unless `views` says how they relate. A tensor that is listed many times gets one gradient.
-void record_routes(const char* name, TensorList inputs, TensorList results, Routing routing,
-                   GradientViews views = nullptr);
 
 }  // namespace embmods

@@ -1,5 +1,6 @@
 // The backward of routes: the operator `sum_routes`, which is also its own backward.
-#include "copy/routing.h"
+#include "copy/routes.h"
+#include "copy/row_program.h"
 #include "runtime/checks.h"
 #include "runtime/operator.h"
 
@@ -47,9 +48,51 @@ Routing check_routes(TensorList inputs, SymIntArrayRef routes, SymIntArrayRef si
   return routing;
 }
 
+// Where routes take all rows of matrices to the same rows, lists their numbers but the batch size.
+bool list_columns(TensorList inputs, SymIntArrayRef routes, SymIntArrayRef sizes, IntArrayRef ranks,
+                  std::vector<int64_t>& columns) {
+  constexpr int64_t kEntries = Route<SymInt>::entries(2);
+  const auto is_matrix = [](int64_t rank) { return rank == 2; };
+  if (inputs.empty() || !is_plain_on_cpu(inputs[0]) || inputs[0].dim() != 2 ||
+      !std::all_of(ranks.begin(), ranks.end(), is_matrix) || sizes.size() != 2 * ranks.size() ||
+      routes.size() % kEntries != 0) {
+    return false;
+  }
+  const int64_t batch = inputs[0].sizes()[0];
+  const IntArrayRef shapes = C10_AS_INTARRAYREF_SLOW(sizes), flat = C10_AS_INTARRAYREF_SLOW(routes);
+  columns.reserve(ranks.size() + flat.size());
+  bool whole = true;
+  for (size_t at = 0; at < shapes.size(); at += 2) {
+    whole &= shapes[at] == batch;
+    columns.push_back(shapes[at + 1]);
+  }
+  for (size_t at = 0; at < flat.size(); at += kEntries) {
+    const Route<int64_t> r{&flat[at]};
+    whole &= r.input_start(0) == 0 && r.output_start(0) == 0 && r.size(0) == batch;
+    columns.insert(columns.end(),
+                   {r.input(), r.output(), r.input_start(1), r.output_start(1), r.size(1)});
+  }
+  return whole;
+}
+
+Routes given_routes(TensorList inputs, SymIntArrayRef routes, SymIntArrayRef sizes,
+                    IntArrayRef ranks, IntArrayRef dtypes) {
+  std::vector<int64_t> columns;
+  const bool keeps_rows = list_columns(inputs, routes, sizes, ranks, columns);
+  return Routes(
+      inputs,
+      Settings(reinterpret_cast<const void*>(given_routes), keeps_rows, columns, ranks, dtypes),
+      [&] {
+        Routing routing = check_routes(inputs, routes, sizes, ranks, dtypes);
+        routing.keeps_rows = keeps_rows;
+        for (const auto& output : routing.outputs) routing.keeps_rows &= is_float(output.dtype);
+        return routing;
+      });
+}
+
 Tensors sum_routes_kernel(TensorList inputs, SymIntArrayRef routes, SymIntArrayRef sizes,
                           IntArrayRef ranks, IntArrayRef dtypes) {
-  return sum_routes(inputs, check_routes(inputs, routes, sizes, ranks, dtypes));
+  return given_routes(inputs, routes, sizes, ranks, dtypes).sum();
 }
 
 const Operator<decltype(sum_routes_kernel)> sum_routes_op("embmods::sum_routes");
@@ -59,86 +102,135 @@ Tensors sum_routes_autograd(TensorList inputs, SymIntArrayRef routes, SymIntArra
   Tensors outputs = sum_routes_op.below_autograd(inputs, routes, sizes, ranks, dtypes);
   if (needs_gradient(inputs)) {
     record_routes("SumRoutesBackward", inputs, outputs,
-                  check_routes(inputs, routes, sizes, ranks, dtypes));
+                  given_routes(inputs, routes, sizes, ranks, dtypes).prepared);
   }
   return outputs;
 }
 
-// What backward needs to know of the inputs that take a gradient, without keeping them alive.
-struct Originals {
-  std::vector<int64_t> number_of_input;  // -1 for an input that takes no gradient.
-  std::vector<c10::SymDimVector> shapes;
-  std::vector<ScalarType> dtypes;
-};
-
-Tensors reverse_routes(const Routing& routing, const Originals& originals, const Tensors& grads,
-                       const std::vector<bool>& needed) {
-  Tensors present;
-  std::vector<int64_t> grad_number, result_number, ranks, dtypes;
-  for (const Tensor& grad : grads) {
-    grad_number.push_back(grad.defined() ? length(present) : -1);
-    if (grad.defined()) present.push_back(grad);
-  }
-  std::vector<SymInt> sizes;
-  for (size_t i = 0; i < needed.size(); ++i) {
-    result_number.push_back(needed[i] ? length(ranks) : -1);
-    if (!needed[i]) continue;
-    sizes.insert(sizes.end(), originals.shapes[i].begin(), originals.shapes[i].end());
-    ranks.push_back(length(originals.shapes[i]));
-    dtypes.push_back(static_cast<int64_t>(originals.dtypes[i]));
-  }
-  Routing reversed;
-  reversed.routes.reserve(routing.routes.size());
-  routing.for_each([&](Route<SymInt> route, int64_t rank) {
-    const int64_t original = originals.number_of_input[route.input()];
-    if (original < 0 || !needed[original] || grad_number[route.output()] < 0) return;
-    reversed.begin_route(grad_number[route.output()], result_number[original]);
-    for (int64_t d = 0; d < rank; ++d) {
-      reversed.add_dimension(route.output_start(d), route.input_start(d), route.size(d));
-    }
-  });
-  Tensors sums = sum_routes_op(present, reversed.routes, sizes, ranks, dtypes);
-  Tensors results(needed.size());
-  for (size_t i = 0; i < needed.size(); ++i) {
-    if (needed[i]) results[i] = std::move(sums[result_number[i]]);
-  }
-  return results;
+// Whether nothing would notice if an operator on these tensors were left out: no tracer, no
+// transform, and no second backward.
+bool is_unwatched(TensorList tensors) {
+  return c10::default_included_set.has_all(c10::impl::tls_local_dispatch_key_set().included_) &&
+         std::all_of(tensors.begin(), tensors.end(), is_plain_on_cpu) && !needs_gradient(tensors);
 }
+
+// Numbers the entries that are `chosen` from 0, and gives the others -1.
+template <class Chosen>
+std::vector<int64_t> number_those(size_t count, Chosen chosen) {
+  std::vector<int64_t> numbers(count);
+  for (size_t i = 0, next = 0; i < count; ++i) numbers[i] = chosen(i) ? next++ : -1;
+  return numbers;
+}
+
+struct ReversedRoutes {
+  std::shared_ptr<const PreparedRoutes> forward;
+  GradientViews views;
+  // The originals are the distinct inputs that take a gradient. They are not kept alive.
+  std::vector<int64_t> original_of_input;  // -1 for none.
+  std::vector<Routing::Output> originals;
+
+  Routing reverse(IntArrayRef grad_number, IntArrayRef result_number) const {
+    Routing reversed{forward->routing.device, {}, {}, forward->routing.keeps_rows};
+    for (size_t i = 0; i < originals.size(); ++i) {
+      if (result_number[i] >= 0) reversed.outputs.push_back(originals[i]);
+    }
+    reversed.routes.reserve(forward->routing.routes.size());
+    forward->routing.for_each([&](Route<SymInt> route, int64_t rank) {
+      const int64_t original = original_of_input[route.input()];
+      if (original < 0 || result_number[original] < 0 || grad_number[route.output()] < 0) return;
+      reversed.begin_route(grad_number[route.output()], result_number[original]);
+      for (int64_t d = 0; d < rank; ++d) {
+        // Remembered routes have the batch size of an earlier call.
+        const SymInt& size =
+            d == 0 && forward->program ? originals[original].shape[0] : route.size(d);
+        reversed.add_dimension(route.output_start(d), route.input_start(d), size);
+      }
+    });
+    return reversed;
+  }
+
+  // Autograd sees to this, but a node can also be called by hand.
+  bool have_right_shapes(TensorList grads, IntArrayRef grad_number) const {
+    bool right = grad_number.size() == forward->routing.outputs.size();
+    for (size_t o = 0; right && o < grad_number.size(); ++o) {
+      if (grad_number[o] < 0) continue;
+      const SymInt shape[] = {originals[0].shape[0], forward->routing.outputs[o].shape[1]};
+      right = same_shape(grads[grad_number[o]].sym_sizes(), shape);
+    }
+    return right;
+  }
+
+  Tensors sum(Tensors grads, IntArrayRef grad_number, IntArrayRef result_number) const {
+    const auto route = [&] { return reverse(grad_number, result_number); };
+    if (forward->program && is_unwatched(grads) && have_right_shapes(grads, grad_number)) {
+      for (Tensor& grad : grads) grad = with_dense_rows(grad, 1);
+      return Routes(grads,
+                    Settings(reinterpret_cast<const void*>(record_routes), forward->number,
+                             original_of_input, grad_number, result_number),
+                    route)
+          .sum();
+    }
+    const Routing routing = route();
+    std::vector<SymInt> sizes;
+    std::vector<int64_t> ranks, dtypes;
+    for (const Routing::Output& output : routing.outputs) {
+      sizes.insert(sizes.end(), output.shape.begin(), output.shape.end());
+      ranks.push_back(length(output.shape));
+      dtypes.push_back(static_cast<int64_t>(output.dtype));
+    }
+    return sum_routes_op(grads, routing.routes, sizes, ranks, dtypes);
+  }
+
+  Tensors operator()(const BackwardCall& call) const {
+    Tensors grads = views ? views(call.grads) : call.grads;
+    const auto grad_number =
+        number_those(grads.size(), [&](size_t o) { return grads[o].defined(); });
+    const auto result_number =
+        number_those(originals.size(), [&](size_t i) { return call.needed[i]; });
+    std::erase_if(grads, [](const Tensor& grad) { return !grad.defined(); });
+    Tensors sums = sum(std::move(grads), grad_number, result_number), results(originals.size());
+    for (size_t i = 0; i < results.size(); ++i) {
+      if (call.needed[i]) results[i] = std::move(sums[result_number[i]]);
+    }
+    return results;
+  }
+};
 
 }  // namespace
 
-void record_routes(const char* name, TensorList inputs, TensorList results, Routing routing,
-                   GradientViews views) {
+void record_routes(const char* name, TensorList inputs, TensorList results,
+                   std::shared_ptr<const PreparedRoutes> routes, GradientViews views) {
+  ReversedRoutes backward{routes, std::move(views), {}, {}};
+  std::vector<int64_t>& original_of_input = backward.original_of_input;
+  original_of_input.reserve(inputs.size());
   Tensors distinct;
-  Originals originals;
   ska::flat_hash_map<const void*, int64_t> numbers;
-  for (const Tensor& input : inputs) {
-    if (!input.requires_grad()) {
-      originals.number_of_input.push_back(-1);
-      continue;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const Tensor& input = inputs[i];
+    if (repeats_previous(inputs, i)) {
+      original_of_input.push_back(original_of_input.back());
+    } else if (!input.requires_grad()) {
+      original_of_input.push_back(-1);
+    } else {
+      const auto [entry, is_new] = numbers.emplace(input.unsafeGetTensorImpl(), length(distinct));
+      original_of_input.push_back(entry->second);
+      if (!is_new) continue;
+      distinct.push_back(input);
+      const ScalarType dtype = input.scalar_type();
+      backward.originals.push_back({c10::SymDimVector(input.sym_sizes()), dtype, dtype});
     }
-    const auto [entry, is_new] = numbers.emplace(input.unsafeGetTensorImpl(), length(distinct));
-    originals.number_of_input.push_back(entry->second);
-    if (!is_new) continue;
-    distinct.push_back(input);
-    originals.shapes.emplace_back(input.sym_sizes());
-    originals.dtypes.push_back(input.scalar_type());
   }
   // As in plain PyTorch, a result made only of constants is a constant.
   Tensors variable = results.vec();
-  if (!views) {
+  if (!backward.views && std::count(original_of_input.begin(), original_of_input.end(), -1) > 0) {
+    const Routing& routing = routes->routing;
     routing.for_each([&](Route<SymInt> route, int64_t) { variable[route.output()].reset(); });
     routing.for_each([&](Route<SymInt> route, int64_t) {
-      if (originals.number_of_input[route.input()] < 0) return;
+      if (original_of_input[route.input()] < 0) return;
       if (!variable[route.output()].defined()) variable[route.output()] = results[route.output()];
     });
   }
-  record_backward(name, distinct, variable, {},
-                  [routing = std::move(routing), originals = std::move(originals),
-                   views = std::move(views)](const BackwardCall& call) {
-                    return reverse_routes(routing, originals,
-                                          views ? views(call.grads) : call.grads, call.needed);
-                  });
+  record_backward(name, distinct, variable, {}, std::move(backward));
 }
 
 TORCH_LIBRARY_FRAGMENT(embmods, m) {

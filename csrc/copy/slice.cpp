@@ -23,8 +23,9 @@ std::pair<SymInt, SymInt> span(int64_t start, int64_t end, const Size& size) {
   return {first, count < 0 ? Size(0) : count};
 }
 
-Routing route_slices(Arguments& arguments, TensorList inputs, IntArrayRef starts, IntArrayRef ends,
+Routing route_slices(TensorList inputs, IntArrayRef starts, IntArrayRef ends,
                      IntArrayRef num_bounds, int64_t dim) {
+  Arguments arguments;
   SliceRouter router(arguments, inputs, starts, ends, num_bounds);
   router.concatenate(length(inputs), dim);
   return std::move(router.routing);
@@ -32,8 +33,7 @@ Routing route_slices(Arguments& arguments, TensorList inputs, IntArrayRef starts
 
 Tensor slice_scatter(TensorList inputs, IntArrayRef starts, IntArrayRef ends,
                      IntArrayRef num_bounds, int64_t dim) {
-  Arguments arguments;
-  return move_routes(inputs, route_slices(arguments, inputs, starts, ends, num_bounds, dim))[0];
+  return std::move(routes_by<route_slices>(inputs, starts, ends, num_bounds, dim).move()[0]);
 }
 
 Tensor slice_scatter_autograd(TensorList inputs, IntArrayRef starts, IntArrayRef ends,
@@ -41,18 +41,18 @@ Tensor slice_scatter_autograd(TensorList inputs, IntArrayRef starts, IntArrayRef
   static const Operator<decltype(slice_scatter)> op("embmods::slice_scatter");
   Tensor output = op.below_autograd(inputs, starts, ends, num_bounds, dim);
   if (needs_gradient(inputs)) {
-    Arguments arguments;
     record_routes("SliceScatterBackward", inputs, output,
-                  route_slices(arguments, inputs, starts, ends, num_bounds, dim));
+                  routes_by<route_slices>(inputs, starts, ends, num_bounds, dim).prepared);
   }
   return output;
 }
 
 void slice_scatter_out(TensorList inputs, IntArrayRef starts, IntArrayRef ends,
                        IntArrayRef num_bounds, int64_t dim, const Tensor& out) {
-  Arguments arguments;
-  const Routing routing = route_slices(arguments, inputs, starts, ends, num_bounds, dim);
+  const Routing routing = route_slices(inputs, starts, ends, num_bounds, dim);
   const auto& result = routing.outputs[0];
+  Arguments arguments;
+  arguments.check(inputs[0], {"inputs", 0});
   arguments.check(out, "out");
   TORCH_CHECK_VALUE(same_shape(out.sym_sizes(), result.shape), "out has shape ", out.sym_sizes(),
                     ", expected ", SymIntArrayRef(result.shape));
@@ -115,6 +115,7 @@ SliceRouter::SliceRouter(Arguments& arguments, TensorList inputs, IntArrayRef st
   TORCH_CHECK_VALUE(total == length(starts), "starts has ", starts.size(), " entries, expected ",
                     total, ", the sum of num_bounds");
   routing.device = arguments.device();
+  routing.keeps_rows = true;
   routing.routes.reserve(entries);
 }
 
@@ -122,6 +123,7 @@ void SliceRouter::concatenate(int64_t count, int64_t dim) {
   TORCH_CHECK_VALUE(count > 0, "inputs is empty, expected at least one tensor to concatenate");
   const int64_t rank = inputs_[next_input_].dim();
   dim = checked_dim(dim, "dim", rank);
+  routing.keeps_rows &= rank == 2 && dim == 1;
   c10::SymDimVector shape, piece(rank);
   ScalarType dtype = ScalarType::Undefined;
   for (const int64_t end = next_input_ + count; next_input_ < end; ++next_input_) {
@@ -137,6 +139,7 @@ void SliceRouter::concatenate(int64_t count, int64_t dim) {
       piece[d] = sizes[d];
       if (in_range(d - first_bounded, bounds)) {
         const int64_t from = starts_[next_bound_], to = ends_[next_bound_++];
+        routing.keeps_rows &= d > 0 || (from == 0 && to >= kMaxSize);
         std::tie(start, piece[d]) = are_plain(sizes[d])
                                         ? span(from, to, sizes[d].as_int_unchecked())
                                         : span(from, to, sizes[d]);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "copy/routing.h"
+#include "copy/routes.h"
 #include "runtime/checks.h"
 
 namespace embmods {

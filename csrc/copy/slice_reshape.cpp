@@ -123,7 +123,9 @@ struct Kernels {
         pieces[p] = pieces[p].reshape_symint(parts[p].shape);
       return pieces;
     };
-    record_routes("SliceReshapeScatterBackward", inputs, result, std::move(nesting.routing), views);
+    record_routes("SliceReshapeScatterBackward", inputs, result,
+                  std::make_shared<PreparedRoutes>(PreparedRoutes{std::move(nesting.routing), {}}),
+                  views);
     return result;
   }
 };

@@ -3,7 +3,7 @@
 
 #include "copy/columns.h"
 #include "copy/route_table.h"
-#include "copy/routing.h"
+#include "copy/routes.h"
 #include "runtime/launch.h"
 #include "runtime/output.h"
 
@@ -102,14 +102,21 @@ Tensors route_on_host(TensorList inputs, const RouteTable& table, Routing routin
   for (const auto& output : routing.outputs) to.push_back(output.shape[1].expect_int());
   if (reverse) std::swap(from, to);
   std::vector<ColumnRoute> routes = read_routes(table, from);
-  check_routes(routes, from, to);
-  const SymInt batch = inputs[0].sym_size(0);
-  routing.routes.reserve(routes.size() * Route<SymInt>::entries(2));
-  for (const ColumnRoute& forward : routes) {
-    const ColumnRoute r = reverse ? forward.reversed() : forward;
-    routing.add_columns(r.input, r.output, batch, r.input_start, r.output_start, r.width);
-  }
-  return reverse ? sum_routes(inputs, routing) : move_routes(inputs, routing);
+  const IntArrayRef numbers(reinterpret_cast<const int64_t*>(routes.data()),
+                            routes.size() * sizeof(ColumnRoute) / sizeof(int64_t));
+  Routes call(
+      inputs, Settings(reinterpret_cast<const void*>(route_on_host), reverse, from, to, numbers),
+      [&] {
+        check_routes(routes, from, to);
+        const SymInt batch = inputs[0].sym_size(0);
+        routing.routes.reserve(routes.size() * Route<SymInt>::entries(2));
+        for (const ColumnRoute& forward : routes) {
+          const ColumnRoute r = reverse ? forward.reversed() : forward;
+          routing.add_columns(r.input, r.output, batch, r.input_start, r.output_start, r.width);
+        }
+        return std::move(routing);
+      });
+  return reverse ? call.sum() : call.move();
 }
 
 #if defined(EMBMODS_WITH_CUDA)
@@ -148,7 +155,7 @@ Tensors route_columns(TensorList inputs, TensorList table, SymIntArrayRef out_wi
   // Which inputs reach an output is data, so all of them decide its dtype.
   ScalarType dtype = ScalarType::Undefined;
   for (const Tensor& input : inputs) dtype = promoted(dtype, input.scalar_type());
-  Routing routing{arguments.device(), {}, {}};
+  Routing routing{arguments.device(), {}, {}, /*keeps_rows=*/true};
   for (int64_t o = 0; o < length(out_widths); ++o) {
     check_size(out_widths[o], {"out_lengths", o});
     routing.outputs.push_back({{inputs[0].sym_size(0), out_widths[o]}, dtype, dtype});

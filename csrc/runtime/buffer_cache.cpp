@@ -26,6 +26,7 @@ constexpr int kNumClasses = 42 * kClassesPerDoubling;
 constexpr int64_t kSmallest = 256;
 // Mapped buffers go back to the system when freed, whatever malloc the process uses.
 constexpr int64_t kMapFrom = 128 << 10;
+constexpr uint64_t kLately = 256;  // In buffers taken and given back.
 constexpr int64_t kHugePage = 2 << 20;
 
 int64_t capacity(int size_class) {
@@ -119,7 +120,8 @@ struct Cache {
   std::mutex mutex;
   std::atomic<int64_t> limit = default_limit();
   int64_t bytes = 0;
-  uint64_t clock = 0;
+  uint64_t clock = kLately;
+  uint64_t asked_at[kNumClasses] = {};
   Header rings[kNumClasses];  // ring.older is a class's newest buffer, ring.newer its oldest.
 
   void push(Header* header) {
@@ -171,12 +173,15 @@ bool serves(size_t bytes) {
 
 void* take(size_t bytes) {
   const int best = class_for(bytes);
+  int roomiest = best;
   {
     std::lock_guard lock(cache().mutex);
+    cache().asked_at[best] = ++cache().clock;
     // Of the buffers of up to twice the size, the one freed last is likeliest to be in the
     // processor's cache. This also lets calls of changing sizes settle on few buffers.
     Header* newest = nullptr;
     for (int c = best; c < std::min(best + kClassesPerDoubling, kNumClasses); ++c) {
+      if (cache().asked_at[c] + kLately > cache().clock) roomiest = c;
       Header& ring = cache().rings[c];
       if (ring.older != &ring && (!newest || ring.older->freed_at > newest->freed_at)) {
         newest = ring.older;
@@ -184,7 +189,8 @@ void* take(size_t bytes) {
     }
     if (newest) return cache().remove(newest) + 1;
   }
-  Header* header = allocate(best);
+  // A new one also fits the larger sizes that were asked for lately, so that fewer are needed.
+  Header* header = allocate(footprint(roomiest) <= cache().limit ? roomiest : best);
   return header ? header + 1 : nullptr;
 }
 

@@ -28,20 +28,29 @@ class TorchServices final : public Services {
   Tensors temporaries_;
 };
 
-// Returns false on a fault in the data.
+// These two return false on a fault in the data.
 template <class Plan>
-[[nodiscard]] bool launch(const Plan& plan, at::Device device) {
-  const Target target = target_for(device);
-  TorchServices services(device);
-#if defined(EMBMODS_WITH_CUDA)
-  if (target == Target::cuda) return run<Target::cuda>(plan, services);
-#endif
+[[nodiscard]] bool launch_on_cpu(const Plan& plan) {
+  const Target target = target_for(at::kCPU);
+  TorchServices services(at::kCPU);
 #if defined(__x86_64__)
   if (target == Target::avx512) return run<Target::avx512>(plan, services);
   if (target == Target::avx2) return run<Target::avx2>(plan, services);
 #endif
   TORCH_INTERNAL_ASSERT(target == Target::baseline);
   return run<Target::baseline>(plan, services);
+}
+
+template <class Plan>
+[[nodiscard]] bool launch(const Plan& plan, at::Device device) {
+  [[maybe_unused]] const Target target = target_for(device);
+#if defined(EMBMODS_WITH_CUDA)
+  if (target == Target::cuda) {
+    TorchServices services(device);
+    return run<Target::cuda>(plan, services);
+  }
+#endif
+  return launch_on_cpu(plan);
 }
 
 // Ends the search for a fault that a kernel reported, should it find none.

@@ -4,6 +4,7 @@
 
 #include "runtime/buffer_cache.h"
 #include "runtime/checks.h"
+#include "runtime/plan_cache.h"
 
 namespace embmods {
 namespace {
@@ -54,6 +55,11 @@ void check_elements(SymIntArrayRef sizes) {
   }
 }
 
+void empty_cache() {
+  plan_cache::clear();
+  buffer_cache::clear();
+}
+
 int64_t set_cache_limit(int64_t num_bytes) {
   TORCH_CHECK_VALUE(num_bytes >= 0, "num_bytes is ", num_bytes, ", expected 0 or more");
   return buffer_cache::set_limit(num_bytes);
@@ -71,7 +77,7 @@ Tensor new_output(SymIntArrayRef sizes, ScalarType dtype, at::Device device) {
 }
 
 TORCH_LIBRARY_FRAGMENT(embmods, m) {
-  m.def("empty_cache() -> ()", buffer_cache::clear);
+  m.def("empty_cache() -> ()", empty_cache);
   m.def("cached_bytes() -> int", buffer_cache::cached_bytes);
   m.def("set_cache_limit(int num_bytes) -> int", set_cache_limit);
 }

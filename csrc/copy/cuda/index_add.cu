@@ -182,14 +182,15 @@ bool run<Target::cuda>(const IndexAddPlan& plan, Services& services) {
     const Group group = describe(add);
     const int64_t row_bytes = add.width * size_of(add.dtype);
     if (add.rows * row_bytes == 0) {
-      if (add.count > 0) zeros.segments.push_back(index_check(add.index, add.count, add.rows));
+      if (add.count > 0) zeros.segments.push_back(unplaced(add.count, 1, 0, add.index, add.rows));
     } else if (add.count <= kMaxScannedIndices &&
                add.rows * group.packs * add.count <= kMaxScanSteps) {
       scanned.push_back(group);
     } else {
       sorted.push_back(group);
-      zeros.segments.push_back(
-          {add.table, add.rows, 1, row_bytes, row_bytes, 0, {}, 0, 0, 0, Dtype::byte, false});
+      Segment& table = zeros.segments.emplace_back(unplaced(add.rows, 1, row_bytes));
+      table.data = add.table;
+      table.row_stride = row_bytes;
     }
   }
   run<Target::cuda>(zeros, services);
