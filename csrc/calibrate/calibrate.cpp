@@ -71,6 +71,13 @@ Calibrated calibrate(const Tensor& logits, const OptionalTensor& segment_value,
   return {std::move(probabilities), std::move(bin_ids), std::move(derivatives)};
 }
 
+// Where it can, in memory from the cache.
+Tensor product(const Tensor& grad, const Tensor& derivatives) {
+  if (!is_unwatched({grad, derivatives})) return grad.mul(derivatives);
+  Tensor result = new_output(derivatives.sym_sizes(), derivatives.scalar_type(), at::kCPU);
+  return at::mul_out(result, grad, derivatives);
+}
+
 // The derivative is taken in the forward pass, since an update may change the tables before
 // backward runs.
 Calibrated calibrate_autograd(const Tensor& logits, const OptionalTensor& segment_value,
@@ -93,7 +100,7 @@ Calibrated calibrate_autograd(const Tensor& logits, const OptionalTensor& segmen
                   });
   record_backward(
       "CalibrationBackward", logits, std::get<0>(result), derivatives,
-      [](const BackwardCall& call) { return Tensors{call.grads[0].mul(call.saved[0])}; });
+      [](const BackwardCall& call) { return Tensors{product(call.grads[0], call.saved[0])}; });
   return result;
 }
 

@@ -5,22 +5,49 @@
 
 namespace embmods {
 
-// Every other term of the Taylor series of exp(r), from `term` on, by Horner's rule in r * r. The
-// two halves of the series do not wait for each other.
-template <int degree, int term, int64_t factorial = 1, class T>
-EMBMODS_SHARED T half_series(T square) {
-  constexpr T coefficient = static_cast<T>(1.0 / factorial);
-  if constexpr (term + 2 > degree) {
-    return coefficient;
+template <class T>
+struct Range {
+  T low, high;
+
+  EMBMODS_SHARED T clamp(T value) const { return clamped(value, low, high); }
+  // As clamp, but NaN gives `low`.
+  EMBMODS_SHARED T confine(T value) const { return lesser(greater(low, value), high); }
+};
+
+// GCC clamps with two instructions only where it cannot see the limits, and else with up to eight.
+template <class T>
+EMBMODS_SHARED Range<T> unforeseen(Range<T> range) {
+#if !defined(__CUDA_ARCH__)
+  asm("" : "+m"(range));
+#endif
+  return range;
+}
+
+// What `exponential` takes. At the upper limit, it is infinite.
+template <class T>
+EMBMODS_SHARED Range<T> exponents() {
+  return sizeof(T) == 4 ? Range<T>{-80, 89} : Range<T>{-700, 710};
+}
+
+// exp(r) for r from 0 to log(2). The coefficients are positive, so rounding cannot make it fall.
+// They are fitted to a relative error of 2e-9.
+EMBMODS_SHARED float exp_series(float r) {
+  const float tail = 0.041914992f + r * (0.00779227167f + r * 0.00194877037f);
+  return 1 + r * (0.999999821f + r * (0.500005841f + r * (0.166610137f + r * tail)));
+}
+
+// The same in double: Taylor's series from `term` on.
+template <int term = 0, int64_t factorial = 1>
+EMBMODS_SHARED double exp_series(double r) {
+  if constexpr (term == 16) {
+    return 1.0 / factorial;
   } else {
-    constexpr int64_t next = factorial * (term + 1) * (term + 2);
-    return coefficient + square * half_series<degree, term + 2, next>(square);
+    return 1.0 / factorial + r * exp_series<term + 1, factorial*(term + 1)>(r);
   }
 }
 
-// exp(x) = 2^n exp(r), with |r| <= log(2) / 2. An even degree errs so that the result never falls
-// from one n to the next. x has passed through `exponent_for`.
-template <int degree, class T>
+// exp(x) = 2^n exp(r). In float it never falls, which a test checks for every x.
+template <class T>
 EMBMODS_SHARED T exponential(T x) {
   constexpr bool single = sizeof(T) == 4;
   using Bits = std::conditional_t<single, uint32_t, uint64_t>;
@@ -30,37 +57,20 @@ EMBMODS_SHARED T exponential(T x) {
   // log(2) in two parts, the first with so few bits that n times it is exact.
   constexpr T log2_high = static_cast<T>(single ? 0.693359375 : 0.693147180369123816490);
   constexpr T log2_low = static_cast<T>(single ? -2.12194440e-4 : 1.90821492927058770002e-10);
-  const T rounded = x * static_cast<T>(1.4426950408889634) + rounder;
+  const T rounded = x * static_cast<T>(1.4426950408889634) - static_cast<T>(0.4999) + rounder;
   const T n = rounded - rounder;
   const T r = x - n * log2_high - n * log2_low;
-  const T square = r * r;
-  const T series =
-      1 + (r * half_series<degree, 1>(square) + square * half_series<degree, 2, 2>(square));
-  return series * bits_as<T>(bits_as<Bits>(rounded) << mantissa_bits);
-}
-
-// The sigmoid in three steps, which the CPU runs as three loops: one long chain would stall it.
-// At the upper limit, the exponential is infinite.
-template <class T>
-EMBMODS_SHARED T exponent_for(T z) {
-  constexpr bool single = sizeof(T) == 4;
-  return clamped(-z, static_cast<T>(single ? -80 : -700), static_cast<T>(single ? 88.7 : 709.7));
-}
-
-// Accurate to the last bits of `Result`, though it may compute in a wider T.
-template <class Result, class T>
-EMBMODS_SHARED T odds_against(T exponent) {
-  return exponential<sizeof(Result) == 4 ? 8 : 12>(exponent);
+  return exp_series(r) * bits_as<T>(bits_as<Bits>(rounded) << mantissa_bits);
 }
 
 template <class T>
-EMBMODS_SHARED T probability_at(T odds) {
-  return 1 / (1 + odds);
+EMBMODS_SHARED T probability_at(T odds_against) {
+  return 1 / (1 + odds_against);
 }
 
-template <class Result, class T>
-EMBMODS_SHARED Result sigmoid(T z) {
-  return probability_at(static_cast<Result>(odds_against<Result>(exponent_for(z))));
+template <class T>
+EMBMODS_SHARED T sigmoid(T z) {
+  return probability_at(exponential(exponents<T>().clamp(-z)));
 }
 
 template <class Logit>
@@ -69,8 +79,8 @@ EMBMODS_SHARED double rounded_as(double z) {
 }
 
 // Bins are closed on the right, and the end bins take all beyond them. NaN gives 0.
-EMBMODS_SHARED int32_t even_bin(double position, int32_t count) {
-  const double inside = lesser(greater(1.0, position), static_cast<double>(count));
+EMBMODS_SHARED int32_t even_bin(double position, Range<double> ends) {
+  const double inside = ends.confine(position);
   // Adding this rounds to a whole number, and leaves it in the low bits.
   const double rounded = inside + 0x1p52;
   return static_cast<int32_t>(bits_as<int64_t>(rounded) - (rounded - 0x1p52 >= inside));
@@ -80,12 +90,13 @@ EMBMODS_SHARED int32_t even_bin(double position, int32_t count) {
 template <int n, class T>
 EMBMODS_SHARED void find_bins(const Bins& bins, int64_t count, const double* z, const T* p,
                               int32_t* __restrict bin) {
+  const Range<double> ends = unforeseen(Range<double>{1, static_cast<double>(bins.count)});
   if (bins.rule == Bins::Rule::even_in_logit) {
     for (int64_t i = 0; i < count; ++i) {
-      bin[i] = even_bin((z[i] - kMinLogit) * bins.per_unit, bins.count);
+      bin[i] = even_bin((z[i] - kMinLogit) * bins.per_unit, ends);
     }
   } else if (bins.rule == Bins::Rule::even_in_probability) {
-    for (int64_t i = 0; i < count; ++i) bin[i] = even_bin(p[i] * bins.per_unit, bins.count);
+    for (int64_t i = 0; i < count; ++i) bin[i] = even_bin(p[i] * bins.per_unit, ends);
   } else {
     for (const T* end = p + count; p != end; p += n, bin += n) {
       for (int i = 0; i < n; ++i) bin[i] = 0;
@@ -103,45 +114,66 @@ struct CurvePlace {
   double offset;  // From there, in steps between knots.
 };
 
-// The end pieces go on beyond the knots, but not to infinity, where a level one would give NaN.
-constexpr double kCurveReach = 1e9;
-
-EMBMODS_SHARED double knots_per_logit(const Curve& curve) {
-  return (curve.knots - 1) / kLogitSpan;
-}
-
-EMBMODS_SHARED CurvePlace place_on(const Curve& curve, int32_t segment, double z) {
-  const double position = (z - kMinLogit) * knots_per_logit(curve);
-  const auto knot = static_cast<int32_t>(lesser(greater(0.0, position), curve.knots - 2.0));
-  return {segment * curve.knots + knot, position - knot};
-}
-
-struct Calibration {
-  double probability;
-  double derivative;
-};
-
-// The corrections at the two knots around a logit. Curves are applied in double, so that rounding
-// the result never reverses the order of two logits.
+// The corrections at the two knots around a logit.
 struct CurvePiece {
   double before, after;
-
-  EMBMODS_SHARED double corrected(double z, double offset) const {
-    return z + (before + clamped(offset, -kCurveReach, kCurveReach) * (after - before));
-  }
-
-  // Adds the derivative to p, the sigmoid of the corrected logit.
-  EMBMODS_SHARED Calibration result(const Curve& curve, double offset, double p) const {
-    const bool sloped = (offset > -kCurveReach) & (offset < kCurveReach);
-    return {p, (1 + (sloped ? (after - before) * knots_per_logit(curve) : 0.0)) * (p * (1 - p))};
-  }
 };
 
-EMBMODS_SHARED Calibration blend(const Counts& counts, double examples, double positives,
-                                 double p) {
-  const bool in_use = examples > counts.in_use_after;
-  const double blended = positives / examples * counts.weight + (1 - counts.weight) * p;
-  return {in_use ? blended : p, (in_use ? 1 - counts.weight : 1.0) * p * (1 - p)};
+// Curves are applied in double, so that rounding the result keeps the order of two logits.
+struct CurveMaths {
+  EMBMODS_SHARED explicit CurveMaths(const Curve& curve)
+      : knots(curve.knots),
+        knots_per_logit((knots - 1) / kLogitSpan),
+        pieces(unforeseen(Range<double>{0, knots - 2.0})),
+        reach(unforeseen(Range<double>{-1e9, 1e9})) {}
+
+  EMBMODS_SHARED CurvePlace place(int32_t segment, double z) const {
+    const double position = (z - kMinLogit) * knots_per_logit;
+    const auto knot = static_cast<int32_t>(pieces.confine(position));
+    return {segment * knots + knot, reach.clamp(position - knot)};
+  }
+
+  EMBMODS_SHARED double corrected(CurvePiece piece, double offset, double z) const {
+    return z + (piece.before + offset * (piece.after - piece.before));
+  }
+
+  EMBMODS_SHARED double slope(CurvePiece piece, double offset) const {
+    const bool sloped = (offset > reach.low) & (offset < reach.high);
+    return 1 + (sloped ? (piece.after - piece.before) * knots_per_logit : 0.0);
+  }
+
+  int32_t knots;
+  double knots_per_logit;
+  Range<double> pieces;
+  // The end pieces go on beyond the knots, but not to infinity, where a level one would give NaN.
+  Range<double> reach;
+};
+
+template <class T>
+struct Calibration {
+  T probability;
+  T derivative;
+};
+
+// For a result that is base + slope * p, or the sigmoid p of something that has this slope.
+template <class T>
+EMBMODS_SHARED T derivative_at(T slope, T p) {
+  return slope * (p * (1 - p));
+}
+
+// What a bin adds to the result under FBGEMM's rule. Only one that is not in use gives -0.
+template <class T>
+EMBMODS_SHARED T bin_term(const Counts& counts, double examples, double positives) {
+  const T term = static_cast<T>(positives / examples * counts.weight) + 0;
+  return examples > counts.in_use_after ? term : -T{0};
+}
+
+template <class T>
+EMBMODS_SHARED Calibration<T> blend(const Counts& counts, T term, T p) {
+  using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
+  const bool in_use = bits_as<Bits>(term) != bits_as<Bits>(-T{0});
+  const T share = in_use ? static_cast<T>(1 - counts.weight) : 1;
+  return {term + share * p, derivative_at(share, p)};
 }
 
 EMBMODS_SHARED bool valid_label(double label) {

@@ -84,10 +84,12 @@ Combined combine(TensorList indices, TensorList bags, TensorList weights, IntArr
     arguments.check_int_list(bags[f], name);
     any_wide |= indices[f].scalar_type() == at::kLong || bags[f].scalar_type() == at::kLong;
     const bool has_last = settings.offsets_in && include_last_offsets[f];
-    const SymInt own_bags = bags[f].sym_size(0) - has_last;
+    const SymInt& entries = size_at(bags[f], 0);
+    const SymInt own_bags =
+        are_plain(entries) ? SymInt(entries.as_int_unchecked() - has_last) : entries - has_last;
     TORCH_CHECK_VALUE(at_most(0, own_bags), name,
                       " is empty, expected at least the last offset, as include_last_offsets says");
-    const SymInt out_bags = settings.batch_size.value_or(own_bags);
+    const SymInt& out_bags = settings.batch_size ? *settings.batch_size : own_bags;
     TORCH_CHECK_VALUE(!settings.batch_size || at_most(own_bags, out_bags), name, " has ", own_bags,
                       " bags, expected at most batch_size, ", out_bags);
     if (!arguments.device().is_meta()) {
@@ -96,17 +98,13 @@ Combined combine(TensorList indices, TensorList bags, TensorList weights, IntArr
                                {},
                                indices[f].numel(),
                                bags[f].numel(),
-                               own_bags.expect_int(),
-                               out_bags.expect_int(),
-                               num_ids.expect_int(),
-                               num_bags.expect_int()});
+                               own_bags.as_int_unchecked(),
+                               out_bags.as_int_unchecked(),
+                               num_ids.as_int_unchecked(),
+                               num_bags.as_int_unchecked()});
     }
-    check_size(indices[f].sym_size(0), "the number of a feature's ids");
-    check_size(out_bags, "the number of a feature's bags");
-    num_ids += indices[f].sym_size(0);
-    num_bags += out_bags;
-    check_size(num_ids, "the number of ids");
-    check_size(num_bags, "the number of bags");
+    add_size(num_ids, size_at(indices[f], 0), "the number of ids");
+    add_size(num_bags, out_bags, "the number of bags");
   }
   const at::Device device = arguments.device();
   ScalarType weight_dtype = at::kFloat;
@@ -117,7 +115,7 @@ Combined combine(TensorList indices, TensorList bags, TensorList weights, IntArr
     const Name name("per_sample_weights", f);
     arguments.check_floats(weights[i], name);
     check_rank(weights[i], name, 1);
-    TORCH_CHECK_VALUE(same_size(weights[i].sym_size(0), indices[f].sym_size(0)), name, " has ",
+    TORCH_CHECK_VALUE(same_size(size_at(weights[i], 0), size_at(indices[f], 0)), name, " has ",
                       weights[i].sym_size(0), " weights, expected ", indices[f].sym_size(0),
                       ", one for each id of feature ", f);
     weight_dtype = promoted(weight_dtype, weights[i].scalar_type());

@@ -19,13 +19,6 @@ int64_t footprint(const PreparedRoutes& routes) {
 
 }  // namespace
 
-bool is_plain_on_cpu(const Tensor& tensor) {
-  using Key = c10::DispatchKey;
-  constexpr c10::DispatchKeySet kPlain{Key::CPU, Key::ADInplaceOrView, Key::AutogradCPU,
-                                       Key::AutocastCPU};
-  return tensor.key_set().has(Key::CPU) && kPlain.has_all(tensor.key_set());
-}
-
 Routes::Routes(TensorList inputs, Settings&& settings, c10::function_ref<Routing()> route)
     : inputs_(inputs) {
   const bool are_matrices = read_matrices(settings);

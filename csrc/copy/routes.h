@@ -60,9 +60,6 @@ Routes routes_by(TensorList inputs, const Each&... settings) {
                 [&] { return route(inputs, settings...); });
 }
 
-// Whether a tensor is on the CPU, and no subclass, transform or lazy view stands before its data.
-bool is_plain_on_cpu(const Tensor& tensor);
-
 // Turns the gradients of an operator's results into those of the routing's outputs.
 using GradientViews = std::function<Tensors(const Tensors&)>;
 

@@ -1,6 +1,5 @@
 // The backward of routes: the operator `sum_routes`, which is also its own backward.
 #include "copy/routes.h"
-#include "copy/row_program.h"
 #include "runtime/checks.h"
 #include "runtime/operator.h"
 
@@ -105,13 +104,6 @@ Tensors sum_routes_autograd(TensorList inputs, SymIntArrayRef routes, SymIntArra
                   given_routes(inputs, routes, sizes, ranks, dtypes).prepared);
   }
   return outputs;
-}
-
-// Whether nothing would notice if an operator on these tensors were left out: no tracer, no
-// transform, and no second backward.
-bool is_unwatched(TensorList tensors) {
-  return c10::default_included_set.has_all(c10::impl::tls_local_dispatch_key_set().included_) &&
-         std::all_of(tensors.begin(), tensors.end(), is_plain_on_cpu) && !needs_gradient(tensors);
 }
 
 // Numbers the entries that are `chosen` from 0, and gives the others -1.

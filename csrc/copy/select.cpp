@@ -38,7 +38,7 @@ Tensors select(TensorList inputs, TensorList indices) {
   outputs.reserve(inputs.size());
   for (size_t g = 0; g < inputs.size(); ++g) {
     outputs.push_back(
-        new_rows_like(inputs[g], indices[g].sym_size(0), inputs[g].scalar_type(), device));
+        new_rows_like(inputs[g], size_at(indices[g], 0), inputs[g].scalar_type(), device));
   }
   if (device.is_meta()) return outputs;
   CopyPlanner planner(device, length(inputs));
@@ -58,11 +58,9 @@ Tensor select_cat(TensorList inputs, TensorList indices) {
   ScalarType dtype = ScalarType::Undefined;
   for (int64_t g = 0; g < length(inputs); ++g) {
     check_rank(inputs[g], {"inputs", g}, 2);
-    TORCH_CHECK_VALUE(same_size(indices[g].sym_size(0), count), Name("indices", g), " has length ",
+    TORCH_CHECK_VALUE(same_size(size_at(indices[g], 0), count), Name("indices", g), " has length ",
                       indices[g].sym_size(0), ", expected ", count, ", as indices[0] has");
-    check_size(inputs[g].sym_size(1), "the width of an input");
-    width += inputs[g].sym_size(1);
-    check_size(width, "the width of the result");
+    add_size(width, size_at(inputs[g], 1), "the width of the result");
     dtype = promoted(dtype, inputs[g].scalar_type());
   }
   Tensor output = new_output({count, width}, dtype, device);

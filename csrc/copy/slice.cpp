@@ -161,9 +161,7 @@ void extend_concatenation(c10::SymDimVector& shape, SymIntArrayRef piece, int64_
     TORCH_CHECK_VALUE(d == dim || same_size(piece[d], shape[d]), what, name, " has size ", piece[d],
                       " in dimension ", d, ", expected ", shape[d], ", as the first has");
   }
-  check_size(piece[dim], "the size of a slice");
-  shape[dim] += piece[dim];
-  check_size(shape[dim], "the size of the result");
+  add_size(shape[dim], piece[dim], "the size of the result");
 }
 
 TORCH_LIBRARY_FRAGMENT(embmods, m) {

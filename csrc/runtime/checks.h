@@ -55,7 +55,24 @@ C10_ALWAYS_INLINE void check_size(int64_t size, Name name) {
 }
 
 C10_ALWAYS_INLINE void check_size(const SymInt& size, Name name) {
+  if (are_plain(size)) return check_size(size.as_int_unchecked(), name);
   if (const auto number = size.maybe_as_int()) check_size(*number, name);
+}
+
+// Adds a size to a running sum of sizes, and checks both.
+C10_ALWAYS_INLINE void add_size(SymInt& sum, const SymInt& size, Name name) {
+  check_size(size, name);
+  if (are_plain(sum, size)) {
+    sum = SymInt(SymInt::UNCHECKED, sum.as_int_unchecked() + size.as_int_unchecked());
+  } else {
+    sum += size;
+  }
+  check_size(sum, name);
+}
+
+// As sym_size, for a dimension that is known to exist, and with no call into torch.
+C10_ALWAYS_INLINE const SymInt& size_at(const Tensor& tensor, int64_t dim) {
+  return tensor.sym_sizes()[dim];
 }
 
 // For two sizes that check_size has passed.
@@ -98,20 +115,20 @@ inline bool is_float(ScalarType dtype) {
          dtype == at::kDouble;
 }
 
+// Whether a tensor is on the CPU, and no subclass, transform or lazy view stands before its data.
+C10_ALWAYS_INLINE bool is_plain_on_cpu(const Tensor& tensor) {
+  using Key = c10::DispatchKey;
+  constexpr c10::DispatchKeySet kPlain{Key::CPU, Key::ADInplaceOrView, Key::AutogradCPU,
+                                       Key::AutocastCPU};
+  const uint64_t keys = tensor.key_set().raw_repr();
+  return (keys & ~kPlain.raw_repr()) == 0 && tensor.key_set().has(Key::CPU);
+}
+
 // Checks the tensors of one call, which must be ordinary ones on the device of the first.
 class Arguments {
  public:
-  void check(const Tensor& tensor, Name name) {
-    TORCH_CHECK_TYPE(tensor.defined(), name, " is None, expected a tensor");
-    TORCH_CHECK_TYPE(
-        tensor.layout() == at::kStrided && !tensor.is_quantized() && !tensor.is_nested(), name,
-        " is a sparse, nested or quantized tensor, expected a dense one");
-    if (!device_) {
-      device_ = tensor.device();
-      first_ = name;
-    }
-    TORCH_CHECK_VALUE(tensor.device() == *device_, name, " is on ", tensor.device(), ", expected ",
-                      *device_, ", where ", first_, " is");
+  C10_ALWAYS_INLINE void check(const Tensor& tensor, Name name) {
+    if (!on_cpu_ || !is_plain_on_cpu(tensor)) check_closely(tensor, name);
   }
 
   void check_ints(const Tensor& tensor, Name name) {
@@ -135,7 +152,22 @@ class Arguments {
   at::Device device() const { return device_.value_or(at::kCPU); }
 
  private:
+  C10_NOINLINE void check_closely(const Tensor& tensor, Name name) {
+    TORCH_CHECK_TYPE(tensor.defined(), name, " is None, expected a tensor");
+    TORCH_CHECK_TYPE(
+        tensor.layout() == at::kStrided && !tensor.is_quantized() && !tensor.is_nested(), name,
+        " is a sparse, nested or quantized tensor, expected a dense one");
+    if (!device_) {
+      device_ = tensor.device();
+      on_cpu_ = device_->is_cpu();
+      first_ = name;
+    }
+    TORCH_CHECK_VALUE(tensor.device() == *device_, name, " is on ", tensor.device(), ", expected ",
+                      *device_, ", where ", first_, " is");
+  }
+
   std::optional<at::Device> device_;
+  bool on_cpu_ = false;
   Name first_{""};
 };
 

@@ -1,5 +1,7 @@
 #include "runtime/operator.h"
 
+#include "runtime/checks.h"
+
 namespace embmods {
 namespace {
 
@@ -65,13 +67,21 @@ DirectCalls* embmods_direct_calls() {
 
 bool needs_gradient(TensorList inputs) {
   bool needed = false;
-  for (const Tensor& input : inputs) {
-    if (!input.defined() || !input.unsafeGetTensorImpl()->autograd_meta()) continue;
+  for (int64_t i = 0; i < length(inputs); ++i) {
+    const Tensor& input = inputs[i];
+    if (repeats_previous(inputs, i) || !input.defined() ||
+        !input.unsafeGetTensorImpl()->autograd_meta())
+      continue;
     TORCH_CHECK_NOT_IMPLEMENTED(!input._fw_grad(0).defined(),
                                 "embmods operators do not support forward-mode gradients");
     needed |= input.requires_grad();
   }
   return needed && c10::GradMode::is_enabled();
+}
+
+bool is_unwatched(TensorList tensors) {
+  return c10::default_included_set.has_all(c10::impl::tls_local_dispatch_key_set().included_) &&
+         std::all_of(tensors.begin(), tensors.end(), is_plain_on_cpu) && !needs_gradient(tensors);
 }
 
 void record_backward(const char* name, TensorList inputs, TensorList outputs, TensorList saved,

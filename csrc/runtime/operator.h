@@ -77,6 +77,10 @@ class Operator {
 // Also refuses forward-mode tangents, which would otherwise be dropped silently.
 bool needs_gradient(TensorList inputs);
 
+// Whether nothing would notice if work on these tensors went past the dispatcher: no tracer, no
+// transform, and no autograd.
+bool is_unwatched(TensorList tensors);
+
 struct BackwardCall {
   const Tensors& grads;  // One for each output; undefined where it did not reach the loss.
   const Tensors& saved;

@@ -10,6 +10,7 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
+#include <ATen/ops/mul.h>
 #include <ATen/ops/real.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/DeviceGuard.h>
@@ -35,6 +36,11 @@ using Tensors = std::vector<Tensor>;
 template <class Container>
 int64_t length(const Container& container) {
   return static_cast<int64_t>(container.size());
+}
+
+// Slices of one tensor mostly come in a row, and need only be looked at once.
+inline bool repeats_previous(TensorList inputs, int64_t i) {
+  return i > 0 && inputs[i].is_same(inputs[i - 1]);
 }
 
 }  // namespace embmods

@@ -52,22 +52,33 @@ struct Chunk {
         return;
       }
       with_ints(examples.segment_lengths, [&](auto lengths) {
+        int64_t firsts[kChunk];
         uint64_t at = next_value;
+#pragma GCC unroll 4
         for (int64_t i = 0; i < count; ++i) {
-          const int64_t length = lengths[first + i];
-          const int64_t value = values[lesser<uint64_t>(at, examples.num_values - 1)];
-          segment[i] = examples.segment_of(value | -static_cast<int64_t>(length != 1));
-          at += length;
+          firsts[i] = values[lesser<uint64_t>(at, examples.num_values - 1)];
+          at += lengths[first + i];
+        }
+        for (int64_t i = 0; i < count; ++i) {
+          segment[i] =
+              examples.segment_of(firsts[i] | -static_cast<int64_t>(lengths[first + i] != 1));
         }
         next_value = at;
       });
     });
   }
 
-  void find_probabilities() {
-    for (int64_t i = 0; i < count; ++i) p[i] = exponent_for(static_cast<T>(z[i]));
-    for (int64_t i = 0; i < count; ++i) p[i] = odds_against<T>(p[i]);
+  // The sigmoid of logit_at(i), in three loops: one long chain would stall the processor.
+  template <class LogitAt>
+  EMBMODS_SHARED void find_probabilities(LogitAt logit_at) {
+    const Range<T> range = unforeseen(exponents<T>());
+    for (int64_t i = 0; i < count; ++i) p[i] = range.clamp(-static_cast<T>(logit_at(i)));
+    for (int64_t i = 0; i < count; ++i) p[i] = exponential(p[i]);
     for (int64_t i = 0; i < count; ++i) p[i] = probability_at(p[i]);
+  }
+
+  void find_probabilities() {
+    find_probabilities([&](int64_t i) { return z[i]; });
   }
 
   void find_bin_ids(const Bins bins) {

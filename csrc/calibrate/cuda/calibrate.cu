@@ -11,25 +11,33 @@ struct Calibrate {
   EMBMODS_DEVICE void operator()(int64_t i) const {
     reader.check(i);
     if (i >= plan.examples.count) return;
+    plan.examples.logits.dtype == Dtype::float64 ? calibrate<double>(i) : calibrate<float>(i);
+  }
+
+  template <class Real>
+  EMBMODS_DEVICE void calibrate(int64_t i) const {
     const double z = reader.logit(i);
     const int32_t segment = reader.segment(i);
     if (plan.curve.corrections) {
-      const CurvePlace place = place_on(plan.curve, segment, z);
+      const CurveMaths curve(plan.curve);
+      const CurvePlace place = curve.place(segment, z);
       const double* knot = plan.curve.corrections + place.knot;
       const CurvePiece piece{knot[0], knot[1]};
-      const double corrected = piece.corrected(z, place.offset);
-      const double p = plan.examples.logits.dtype == Dtype::float64 ? sigmoid<double>(corrected)
-                                                                    : sigmoid<float>(corrected);
-      return write(i, piece.result(plan.curve, place.offset, p));
+      const Real p = sigmoid(static_cast<Real>(curve.corrected(piece, place.offset, z)));
+      return write<Real>(
+          i, {p, derivative_at(static_cast<Real>(curve.slope(piece, place.offset)), p)});
     }
-    const double p = reader.probability(z);
+    const Real p = sigmoid(static_cast<Real>(z));
     const int32_t bin_id = reader.bin_id(segment, z, p);
     if (plan.bin_ids) plan.bin_ids[i] = z == z ? bin_id : -1;
     if (!plan.probabilities) return;
-    write(i, blend(plan.counts, plan.counts.examples[bin_id], plan.counts.positives[bin_id], p));
+    const Counts& counts = plan.counts;
+    write(i, blend(counts,
+                   bin_term<Real>(counts, counts.examples[bin_id], counts.positives[bin_id]), p));
   }
 
-  EMBMODS_DEVICE void write(int64_t i, Calibration result) const {
+  template <class Real>
+  EMBMODS_DEVICE void write(int64_t i, Calibration<Real> result) const {
     with_float(plan.dtype, [&](auto type) {
       using T = decltype(type);
       static_cast<T*>(plan.probabilities)[i] = convert<T>(result.probability);
