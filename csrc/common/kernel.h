@@ -35,6 +35,11 @@ class Services {
 template <Target target, class Plan>
 bool run(const Plan& plan, Services& services);
 
+// About what a core keeps in its own cache. Fetching less than this ahead costs more than it saves.
+constexpr int64_t kCachedBytes = 512 << 10;
+// Outputs from this size on do not stay in the cache for their reader.
+constexpr int64_t kStreamedBytes = 10 << 20;
+
 // How many of torch's threads are worth waking for work that is like copying `bytes`.
 int64_t threads_for(int64_t bytes);
 

@@ -6,9 +6,6 @@
 namespace embmods {
 namespace {
 
-// About what a core keeps in its own cache. Fetching less than this ahead costs more than it saves.
-constexpr int64_t kCachedBytes = 512 << 10;
-
 // Writes an aligned cache line past the cache, which spares reading its old contents first.
 EMBMODS_SHARED void stream_line(char* to, const char* from) {
   for (int64_t at = 0; at < kCacheLine; at += kVectorBytes) {
@@ -32,10 +29,18 @@ EMBMODS_SHARED void stream_run(char* to, const char* from, int64_t bytes) {
   if (at < bytes) memcpy(to + at, from + at, bytes - at);
 }
 
+inline void stream_zeros(char* to, int64_t bytes) {
+  alignas(kCacheLine) static constexpr char kZeros[1024] = {};
+  for (int64_t count; bytes > 0; to += count, bytes -= count) {
+    count = lesser<int64_t>(sizeof kZeros - reinterpret_cast<uintptr_t>(to) % kCacheLine, bytes);
+    stream_run(to, kZeros, count);
+  }
+}
+
 // Whether an output is too large to stay in the cache for its reader, and so is best streamed.
 // Smaller ones are also written faster so, but their reader then loses more than that.
 inline bool worth_streaming(int64_t bytes, int64_t threads) {
-  return bytes >= greater<int64_t>(10 << 20, threads * (2 << 20));
+  return bytes >= greater<int64_t>(kStreamedBytes, threads * (2 << 20));
 }
 
 // Takes an address, since that of a row whose index is not checked yet may lie anywhere.

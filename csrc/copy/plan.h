@@ -36,6 +36,7 @@ struct Segment {
   int32_t num_terms;
   Dtype dtype;
   bool sums_in_double;
+  bool fetches_rows = false;  // Indexed rows are unlikely to be in the cache.
 };
 
 // A segment with no target and no terms yet. Left so, and of no width, it only checks its indices.

@@ -201,9 +201,24 @@ void CopyPlanner::cut_long_runs() {
   }
 }
 
+// A table is out of the cache if it is large, or if all of them together are.
+void CopyPlanner::mark_cold_tables() {
+  const auto table_bytes = [&](const Segment& s) {
+    return s.index.data && s.num_terms > 0
+               ? 1.0 * s.index_limit * plan_.terms[s.first_term].row_stride
+               : 0;
+  };
+  double total = 0;
+  for (const Segment& segment : plan_.segments) total += table_bytes(segment);
+  if (total <= kCachedBytes) return;
+  const int64_t least = total > 16 * kCachedBytes ? kCachedBytes / 32 : kCachedBytes;
+  for (Segment& segment : plan_.segments) segment.fetches_rows = table_bytes(segment) > least;
+}
+
 C10_NOINLINE bool CopyPlanner::run() {
   if (partial_sums_) ok_ &= partial_sums_->run();
   cut_long_runs();
+  mark_cold_tables();
   ok_ &= launch(plan_, device_);
   plan_.segments.clear();
   plan_.terms.clear();

@@ -70,6 +70,7 @@ class CopyPlanner {
   void add_folded(const Window& target, c10::ArrayRef<Window> terms, IntArrayRef shape);
   void merge_last_segment();
   void cut_long_runs();
+  void mark_cold_tables();
 
   at::Device device_;
   CopyPlan plan_;

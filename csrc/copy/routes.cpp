@@ -74,12 +74,16 @@ Tensors Routes::run_program() {
   return outputs;
 }
 
-// A program visits every matrix in each row. With many long ones, that is more than the
-// processor's prefetcher and page tables keep up with.
+// The general plan takes longer to make, but can write past the cache, which pays for large outputs
+// of wide features. It also visits only a few matrices at a time, where many long ones are more
+// than the processor's prefetcher and page tables keep up with.
 bool Routes::suits_program() const {
   if (!prepared->program) return false;
+  const RowProgram& program = *prepared->program;
+  const int64_t bytes = inputs_[0].sizes()[0] * program.row_bytes;
   const int64_t matrices = length(matrices_) + length(prepared->routing.outputs);
-  return matrices <= 24 || inputs_[0].sizes()[0] * prepared->program->row_bytes <= matrices * 4096;
+  if (bytes >= kStreamedBytes && program.row_bytes >= 32 * program.num_pieces) return false;
+  return matrices <= 24 || bytes <= matrices * 4096;
 }
 
 Tensors Routes::run(Tensors (*general)(TensorList, const Routing&)) {

@@ -1,5 +1,6 @@
 // The backward of routes: the operator `sum_routes`, which is also its own backward.
 #include "copy/routes.h"
+#include "runtime/borrowed.h"
 #include "runtime/checks.h"
 #include "runtime/operator.h"
 
@@ -195,7 +196,7 @@ void record_routes(const char* name, TensorList inputs, TensorList results,
   ReversedRoutes backward{routes, std::move(views), {}, {}};
   std::vector<int64_t>& original_of_input = backward.original_of_input;
   original_of_input.reserve(inputs.size());
-  Tensors distinct;
+  BorrowedTensors distinct;
   ska::flat_hash_map<const void*, int64_t> numbers;
   for (size_t i = 0; i < inputs.size(); ++i) {
     const Tensor& input = inputs[i];

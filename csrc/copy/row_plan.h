@@ -35,7 +35,7 @@ struct RowProgram {
   int64_t row_bytes = 0;  // Of all outputs.
   int64_t num_moves = 0;  // Times their terms.
   int32_t num_sources = 0;
-  bool in_whole_lines = true;  // Only copies, and each of one cache line of an output.
+  int64_t num_pieces = 0;  // Stretches of columns that are moved as a whole.
 };
 
 // Matrix 0 stands for zeros. The sources follow, and then the outputs.

@@ -150,8 +150,8 @@ class Programmer {
           draft->moves.insert(draft->moves.end(), {term.matrix, term.offset});
         }
       }
-      program.in_whole_lines &= piece.kind.to == Dtype::byte && size == 64 && piece.width % 64 == 0;
     }
+    program.num_pieces += length(pieces_);
     for (Draft& draft : drafts) {
       if (!draft.moves.empty()) add_pass(draft);
     }
@@ -175,8 +175,10 @@ class Programmer {
                               sources.back().matrix, static_cast<int32_t>(numbers.size()),
                               static_cast<int32_t>(numbers.size() + draft.moves.size())});
     numbers.insert(numbers.end(), draft.moves.begin(), draft.moves.end());
-    for (size_t i = 0; i < sources.size(); i += moves_per_fetch(draft.size * size_of(from))) {
-      numbers.insert(numbers.end(), {sources[i].matrix, sources[i].offset});
+    const int64_t batch = moves_per_fetch(draft.size * size_of(from));
+    for (int64_t i = 0; i < divide_up(length(sources), batch * num_terms) * num_terms; ++i) {
+      const Place place = sources[std::min(i * batch, length(sources) - 1)];
+      numbers.insert(numbers.end(), {place.matrix, place.offset});
     }
     program.num_moves += sources.size();
   }

@@ -1,6 +1,7 @@
 // Selecting rows from many tensors, and the transpose of that: `grouped_index_add`.
 #include "copy/select.h"
 
+#include "runtime/borrowed.h"
 #include "runtime/launch.h"
 #include "runtime/output.h"
 
@@ -114,7 +115,7 @@ Tensors index_add(TensorList values, TensorList indices, SymIntArrayRef num_rows
 // Runs `transpose(grads, indices, groups)` on the groups that have a gradient and want one.
 template <class Transpose>
 Tensors for_live_groups(const Tensors& grads, const BackwardCall& call, Transpose transpose) {
-  Tensors live_grads, indices;
+  BorrowedTensors live_grads, indices;
   std::vector<size_t> groups;
   for (size_t g = 0; g < grads.size(); ++g) {
     if (!call.needed[g] || !grads[g].defined()) continue;
@@ -124,13 +125,13 @@ Tensors for_live_groups(const Tensors& grads, const BackwardCall& call, Transpos
   }
   Tensors results(grads.size());
   if (groups.empty()) return results;
-  Tensors live_results = transpose(live_grads, indices, groups);
+  Tensors live_results = transpose(TensorList(live_grads), TensorList(indices), groups);
   for (size_t i = 0; i < groups.size(); ++i) results[groups[i]] = std::move(live_results[i]);
   return results;
 }
 
 Tensors select_backward(const Tensors& grads, const BackwardCall& call, SymIntArrayRef rows) {
-  return for_live_groups(grads, call, [&](auto& live_grads, auto& indices, auto& groups) {
+  return for_live_groups(grads, call, [&](TensorList live_grads, TensorList indices, auto& groups) {
     std::vector<SymInt> num_rows;
     num_rows.reserve(groups.size());
     for (size_t g : groups) num_rows.push_back(rows[g]);
@@ -180,9 +181,10 @@ Tensors index_add_autograd(TensorList values, TensorList indices, SymIntArrayRef
   if (!needs_gradient(values)) return tables;
   record_backward("GroupedIndexAddBackward", values, variable_outputs(values, tables), indices,
                   [](const BackwardCall& call) {
-                    return for_live_groups(call.grads, call, [](auto& grads, auto& live, auto&) {
-                      return select_op(grads, live);
-                    });
+                    return for_live_groups(call.grads, call,
+                                           [](TensorList grads, TensorList live, auto&) {
+                                             return select_op(grads, live);
+                                           });
                   });
   return tables;
 }

@@ -23,14 +23,6 @@ std::pair<SymInt, SymInt> span(int64_t start, int64_t end, const Size& size) {
   return {first, count < 0 ? Size(0) : count};
 }
 
-Routing route_slices(TensorList inputs, IntArrayRef starts, IntArrayRef ends,
-                     IntArrayRef num_bounds, int64_t dim) {
-  Arguments arguments;
-  SliceRouter router(arguments, inputs, starts, ends, num_bounds);
-  router.concatenate(length(inputs), dim);
-  return std::move(router.routing);
-}
-
 Tensor slice_scatter(TensorList inputs, IntArrayRef starts, IntArrayRef ends,
                      IntArrayRef num_bounds, int64_t dim) {
   return std::move(routes_by<route_slices>(inputs, starts, ends, num_bounds, dim).move()[0]);
@@ -150,6 +142,14 @@ void SliceRouter::concatenate(int64_t count, int64_t dim) {
     dtype = promoted(dtype, input.scalar_type());
   }
   routing.outputs.push_back({std::move(shape), dtype, dtype});
+}
+
+Routing route_slices(TensorList inputs, IntArrayRef starts, IntArrayRef ends,
+                     IntArrayRef num_bounds, int64_t dim) {
+  Arguments arguments;
+  SliceRouter router(arguments, inputs, starts, ends, num_bounds);
+  router.concatenate(length(inputs), dim);
+  return std::move(router.routing);
 }
 
 void extend_concatenation(c10::SymDimVector& shape, SymIntArrayRef piece, int64_t dim,

@@ -24,6 +24,10 @@ class SliceRouter {
   int64_t next_bound_ = 0;
 };
 
+// Routes all the slices into one concatenation.
+Routing route_slices(TensorList inputs, IntArrayRef starts, IntArrayRef ends,
+                     IntArrayRef num_bounds, int64_t dim);
+
 // Adds one more piece to `shape`, the shape of a concatenation so far; empty before the first.
 void extend_concatenation(c10::SymDimVector& shape, SymIntArrayRef piece, int64_t dim,
                           const char* what, Name name);

@@ -104,10 +104,33 @@ Tensor fill(TensorList inputs, const Nesting& nesting) {
   return result;
 }
 
+// Without reshapes or casts, concatenations along one dimension are one concatenation. Returns its
+// routes, if so. What is not valid is left for `nest` to explain.
+std::optional<Routes> as_one(TensorList inputs, IntArrayRef starts, IntArrayRef ends,
+                             IntArrayRef num_bounds, IntArrayRef part_sizes, IntArrayRef part_dims,
+                             IntArrayRef reshape_kinds, SymIntArrayRef reshape_args,
+                             IntArrayRef num_reshape_args, int64_t dim) {
+  const auto each_part_has = [&](IntArrayRef list, int64_t value) {
+    return list.size() == part_sizes.size() &&
+           std::count(list.begin(), list.end(), value) == length(list);
+  };
+  bool is_one = !inputs.empty() && reshape_args.empty() && each_part_has(part_dims, dim) &&
+                each_part_has(reshape_kinds, 0) && each_part_has(num_reshape_args, 0);
+  int64_t left = length(inputs);
+  for (int64_t size : part_sizes) {
+    is_one = is_one && size > 0 && size <= left;
+    if (is_one) left -= size;
+  }
+  for (const Tensor& input : inputs) is_one = is_one && input.dtype() == inputs[0].dtype();
+  if (!is_one || left != 0) return {};
+  return routes_by<route_slices>(inputs, starts, ends, num_bounds, dim);
+}
+
 // Both kernels take the arguments of `nest`.
 template <class... Settings>
 struct Kernels {
   static Tensor forward(TensorList inputs, Settings... settings) {
+    if (auto routes = as_one(inputs, settings...)) return std::move(routes->move()[0]);
     return fill(inputs, nest(inputs, settings...));
   }
 
@@ -115,6 +138,11 @@ struct Kernels {
     static const Operator<decltype(forward)> op("embmods::slice_reshape_scatter");
     Tensor result = op.below_autograd(inputs, settings...);
     if (!needs_gradient(inputs)) return result;
+    const char* const name = "SliceReshapeScatterBackward";
+    if (const auto routes = as_one(inputs, settings...)) {
+      record_routes(name, inputs, result, routes->prepared);
+      return result;
+    }
     Nesting nesting = nest(inputs, settings...);
     auto views = [parts = nesting.routing.outputs, lengths = nesting.part_lengths,
                   dim = nesting.dim](const Tensors& grads) {
@@ -123,7 +151,7 @@ struct Kernels {
         pieces[p] = pieces[p].reshape_symint(parts[p].shape);
       return pieces;
     };
-    record_routes("SliceReshapeScatterBackward", inputs, result,
+    record_routes(name, inputs, result,
                   std::make_shared<PreparedRoutes>(PreparedRoutes{std::move(nesting.routing), {}}),
                   views);
     return result;

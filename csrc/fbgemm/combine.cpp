@@ -1,6 +1,8 @@
 // FBGEMM's operators for combining inputs.
 #include "combine/combine.h"
 
+#include "runtime/borrowed.h"
+
 namespace embmods {
 namespace {
 
@@ -12,13 +14,16 @@ struct Weights {
       const Tensor& weights = per_sample_weights[f];
       TORCH_CHECK_TYPE(weights.defined(), Name("per_sample_weights", f),
                        " is None, expected a tensor, which is empty where there are no weights");
-      if (TORCH_GUARD_OR_FALSE(weights.sym_numel().sym_eq(0))) continue;
-      tensors.push_back(weights.scalar_type() == at::kDouble ? weights.to(at::kFloat) : weights);
+      const SymInt count = weights.sym_numel();
+      if (are_plain(count) ? count.as_int_unchecked() == 0 : TORCH_GUARD_OR_FALSE(count.sym_eq(0)))
+        continue;
+      weights.scalar_type() == at::kDouble ? tensors.push_back(weights.to(at::kFloat))
+                                           : tensors.push_back(weights);
       features.push_back(f);
     }
   }
 
-  Tensors tensors;
+  BorrowedTensors tensors;
   std::vector<int64_t> features;
 };
 
@@ -39,10 +44,15 @@ Combined with_offsets(TensorList indices, TensorList offsets, TensorList per_sam
   const Tensor on_host = include_last_offsets.cpu().contiguous();
   const c10::ArrayRef<bool> flags(on_host.const_data_ptr<bool>(), on_host.numel());
   // FBGEMM gives a feature without bags one empty bag, and the lookups that follow count on it.
-  Tensors bags = offsets.vec();
-  for (size_t f = 0; f < std::min(bags.size(), flags.size()) && !batch_size; ++f) {
-    if (!bags[f].defined() || bags[f].dim() != 1 || bags[f].numel() != flags[f]) continue;
-    bags[f] = flags[f] ? bags[f].expand(2) : bags[f].new_zeros(1);
+  BorrowedTensors bags;
+  for (size_t f = 0; f < offsets.size(); ++f) {
+    const Tensor& own = offsets[f];
+    if (!batch_size && f < flags.size() && own.defined() && own.dim() == 1 &&
+        own.numel() == flags[f]) {
+      bags.push_back(flags[f] ? own.expand(2) : own.new_zeros(1));
+    } else {
+      bags.push_back(own);
+    }
   }
   const Weights weights(indices, per_sample_weights);
   return combine(indices, bags, weights.tensors, weights.features, flags,

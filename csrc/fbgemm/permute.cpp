@@ -66,6 +66,11 @@ Tensors regroup_keyed_tensor(TensorList pooled_embs, const Strings& keys,
   check_count(length(lengths), "lengths", length(keys), "keys");
   ska::flat_hash_map<std::string_view, int64_t> numbers;
   std::vector<int64_t> flat_lengths, keys_per_value, members, group_sizes;
+  size_t num_keys = 0;
+  for (const auto& names : keys) num_keys += names.size();
+  numbers.reserve(num_keys);
+  flat_lengths.reserve(num_keys);
+  members.reserve(num_keys);
   for (int64_t t = 0; t < length(keys); ++t) {
     TORCH_CHECK_VALUE(lengths[t].size() == keys[t].size(), Name("lengths", t), " has ",
                       lengths[t].size(), " entries, expected ", keys[t].size(), ", as ",

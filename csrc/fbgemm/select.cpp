@@ -48,13 +48,11 @@ struct FlatGroups {
       TORCH_CHECK_VALUE(!side_by_side || same_size(counts[g], counts[0]),
                         Name("input_num_indices", g), " is ", counts[g], ", expected ", counts[0],
                         ", as permute_output_dim_0_1 needs equal counts");
-      table_size += checked_product(rows[g], columns[g]);
-      selected_size += checked_product(counts[g], columns[g]);
-      total_columns += columns[g];
-      total_count += counts[g];
-      for (const SymInt* sum : {&table_size, &selected_size, &total_columns, &total_count}) {
-        check_size(*sum, "a sum over the groups");
-      }
+      const Name sum("a sum over the groups");
+      add_size(table_size, checked_product(rows[g], columns[g]), sum);
+      add_size(selected_size, checked_product(counts[g], columns[g]), sum);
+      add_size(total_columns, columns[g], sum);
+      add_size(total_count, counts[g], sum);
     }
     TORCH_CHECK_VALUE(same_size(indices.sym_size(0), total_count), "indices has ",
                       indices.sym_size(0), " elements, expected ", total_count,

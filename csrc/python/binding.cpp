@@ -7,37 +7,47 @@
 #include <forward_list>
 
 #include "python/int_lists.h"
+#include "runtime/borrowed.h"
 #include "runtime/direct_call.h"
 
 namespace embmods {
 namespace {
 
-// The tensors of a Python list, with no count taken on them: each would cost a turn of Python's
-// lock. Their Python objects are held instead, since another thread may change the list.
-class BorrowedTensors {
- public:
-  ~BorrowedTensors() {
-    for (Tensor& tensor : tensors_) tensor.unsafeReleaseTensorImpl();
-  }
-
-  bool borrow(PyObject* list) {
-    objects_ = py::tuple(py::reinterpret_borrow<py::object>(list));
-    const auto objects = items_of(objects_.ptr());
-    tensors_.reserve(objects.size());
-    for (PyObject* object : objects) {
+struct TensorsOfList {
+  bool read(PyObject* list) {
+    objects = py::tuple(py::reinterpret_borrow<py::object>(list));
+    tensors.reserve(items_of(objects.ptr()).size());
+    for (PyObject* object : items_of(objects.ptr())) {
       if (!THPVariable_CheckExact(object)) return false;
-      tensors_.emplace_back(c10::intrusive_ptr<at::TensorImpl, at::UndefinedTensorImpl>::reclaim(
-          THPVariable_Unpack(object).unsafeGetTensorImpl()));
+      tensors.push_back(THPVariable_Unpack(object));
     }
     return true;
   }
 
-  TensorList tensors() const { return tensors_; }
-
- private:
-  py::object objects_;
-  c10::SmallVector<Tensor, 32> tensors_;
+  py::object objects;  // A tuple, since another thread may change the list during the call.
+  BorrowedTensors tensors;
 };
+
+// Reads a list of lists, each item by read_item(object, item).
+template <class T, class ReadItem>
+bool read_nested(PyObject* lists, std::vector<std::vector<T>>& values, ReadItem read_item) {
+  if (!is_list(lists)) return false;
+  for (PyObject* list : items_of(lists)) {
+    if (!is_list(list)) return false;
+    std::vector<T>& items = values.emplace_back();
+    items.reserve(items_of(list).size());
+    for (PyObject* object : items_of(list)) {
+      if (!read_item(object, items)) return false;
+    }
+  }
+  return true;
+}
+
+bool read_ascii(PyObject* text, std::string_view& value) {
+  if (!PyUnicode_CheckExact(text) || !PyUnicode_IS_COMPACT_ASCII(text)) return false;
+  value = std::string_view(static_cast<char*>(PyUnicode_DATA(text)), PyUnicode_GET_LENGTH(text));
+  return true;
+}
 
 template <class Sequence>
 py::object wrap_all(Tensors tensors) {
@@ -61,8 +71,8 @@ class PythonCaller final : public Caller {
   }
 
   bool read(TensorList& value) override {
-    if (!is_list(*next_) || !tensor_lists_.emplace_front().borrow(*next_++)) return false;
-    value = tensor_lists_.front().tensors();
+    if (!is_list(*next_) || !tensor_lists_.emplace_front().read(*next_++)) return false;
+    value = tensor_lists_.front().tensors;
     return true;
   }
 
@@ -91,11 +101,21 @@ class PythonCaller final : public Caller {
     return true;
   }
 
-  bool read(std::string_view& value) override {
-    PyObject* text = *next_++;
-    if (!PyUnicode_CheckExact(text) || !PyUnicode_IS_COMPACT_ASCII(text)) return false;
-    value = std::string_view(static_cast<char*>(PyUnicode_DATA(text)), PyUnicode_GET_LENGTH(text));
-    return true;
+  bool read(std::string_view& value) override { return read_ascii(*next_++, value); }
+
+  bool read(std::vector<std::vector<int64_t>>& value) override {
+    return read_nested(*next_++, value, [](PyObject* object, std::vector<int64_t>& items) {
+      return read_int(object, items.emplace_back());
+    });
+  }
+
+  bool read(std::vector<std::vector<std::string>>& value) override {
+    return read_nested(*next_++, value, [](PyObject* object, std::vector<std::string>& items) {
+      std::string_view text;
+      if (!read_ascii(object, text)) return false;
+      items.emplace_back(text);
+      return true;
+    });
   }
 
   bool skip_none() override {
@@ -119,7 +139,7 @@ class PythonCaller final : public Caller {
 
  private:
   PyObject* const* next_;
-  std::forward_list<BorrowedTensors> tensor_lists_;
+  std::forward_list<TensorsOfList> tensor_lists_;
   c10::SmallVector<IntList, 8> int_lists_;
 };
 

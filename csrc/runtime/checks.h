@@ -77,6 +77,9 @@ C10_ALWAYS_INLINE const SymInt& size_at(const Tensor& tensor, int64_t dim) {
 
 // For two sizes that check_size has passed.
 inline SymInt checked_product(const SymInt& a, const SymInt& b) {
+  if (are_plain(a, b) && (a.as_int_unchecked() | b.as_int_unchecked()) < 1 << 28) {
+    return a.as_int_unchecked() * b.as_int_unchecked();
+  }
   TORCH_CHECK_VALUE(a.is_symbolic() || b.is_symbolic() || b == 0 || a <= kMaxSize / b, a, " x ", b,
                     " elements are too many, expected at most 2**56");
   return a * b;

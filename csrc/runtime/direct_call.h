@@ -18,6 +18,8 @@ class Caller {
   virtual bool read(bool& value) = 0;
   virtual bool read(ScalarType& value) = 0;
   virtual bool read(std::string_view& value) = 0;
+  virtual bool read(std::vector<std::vector<int64_t>>& value) = 0;
+  virtual bool read(std::vector<std::vector<std::string>>& value) = 0;
   // Takes the next argument only if it is None.
   virtual bool skip_none() = 0;
 
@@ -40,12 +42,6 @@ class Caller {
   template <class T>
   bool read(std::optional<T>& value) {
     return skip_none() || read(value.emplace());
-  }
-
-  // Nested lists are left to torch.
-  template <class T>
-  bool read(std::vector<T>&) {
-    return false;
   }
 
   // Runs the operator, and lets other Python threads run meanwhile.

@@ -12,7 +12,6 @@ namespace {
 constexpr int64_t kMinBandBytes = 256;
 constexpr int64_t kMaxBandBytes = 256 << 10;
 constexpr int64_t kTileBytes = 16 << 10;
-constexpr int64_t kIndexedTileBytes = 128 << 10;
 constexpr int64_t kStepBytes = 256;
 constexpr int64_t kNarrowTileRows = 8;
 // What handling a run costs, in bytes that could be copied meanwhile.
@@ -80,7 +79,7 @@ inline Band band_at(const Segment* begin, const Segment* limit, const Term* term
 inline int64_t tile_rows(const Band& band) {
   const int64_t bytes = band.row_bytes + 1, count = band.end - band.begin;
   if (band.begin->index.data && count > 1) {
-    return clamped<int64_t>(kIndexedTileBytes / bytes, kNarrowTileRows, 256);
+    return clamped<int64_t>(kTileBytes / bytes, 2 * kNarrowTileRows, 256);
   }
   return greater(kTileBytes / bytes,
                  clamped<int64_t>(kStepBytes * count / bytes, 1, kNarrowTileRows));

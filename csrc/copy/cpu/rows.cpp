@@ -10,9 +10,9 @@ namespace {
 
 // What a move costs, in bytes that could be copied meanwhile.
 constexpr int64_t kMoveCost = 8;
-// Rows that share the reading of a small move.
+// Rows that share the reading of each move. Beyond the cache, long rows go faster one by one.
 constexpr int64_t kRowsTogether = 4;
-constexpr int64_t kPassBytes = 1024;  // A pass over a tile should write this much.
+constexpr int64_t kTileBytes = 4096;  // What a pass over a tile writes, on average.
 constexpr int64_t kBytesAhead = 2048;
 
 // A place, from some row on.
@@ -35,24 +35,25 @@ struct Tile {
   Run* sources;  // Room for where each stands in the current row.
   int64_t first, end;
   int64_t rows_ahead;  // Of what is fetched meanwhile; 0 for nothing.
+  bool together;
 };
 
 // The kinds of move. `term(t)` is where a term lies.
-template <int64_t size, bool stream = false>
+template <int64_t size>
 struct Copy {
   static constexpr int32_t kSourceBytes = size;
-  static constexpr bool kSums = false, kStreams = stream;
+  static constexpr bool kSums = false;
 
   template <class Term>
   static EMBMODS_SHARED void run(char* to, Term term, int64_t) {
-    stream ? stream_line(to, term(0)) : move<size>(to, term(0));
+    move<size>(to, term(0));
   }
 };
 
 template <class To, class From, int64_t size, bool sums>
 struct Convert {
   static constexpr int32_t kSourceBytes = size * sizeof(From);
-  static constexpr bool kSums = sums, kStreams = false;
+  static constexpr bool kSums = sums;
 
   template <class Term>
   static EMBMODS_SHARED void run(char* to, Term term, int64_t num_terms) {
@@ -94,16 +95,18 @@ EMBMODS_SHARED void write_rows(const Pass& pass, const Tile& tile, int64_t row) 
     }
     move += step;
   };
+  auto fetch = [&, place = end]() mutable {
+    for (int64_t t = 0; t < num_terms; ++t, place += 2) run_at(place).fetch(tile.rows_ahead, rows);
+    target.at(move[0]).fetch(tile.rows_ahead, rows);
+  };
   constexpr int64_t batch = moves_per_fetch(Move::kSourceBytes);
-  for (const int32_t* fetched = end; end - move >= batch * step;) {
-    if (tile.rows_ahead) {
-      for (int64_t t = 0; t < num_terms; ++t, fetched += 2)
-        run_at(fetched).fetch(tile.rows_ahead, rows);
-      if (!Move::kStreams) target.at(move[0]).fetch(tile.rows_ahead, rows);
-    }
+  while (end - move >= batch * step) {
+    if (tile.rows_ahead) fetch();
 #pragma GCC unroll 4
     for (int64_t i = 0; i < batch; ++i) write();
   }
+  if (batch == 1 || move == end) return;
+  if (tile.rows_ahead) fetch();
   while (move != end) write();
 }
 
@@ -115,8 +118,8 @@ template <class Move, bool one_source = false>
   const Pass pass = given_pass;
   const Tile tile = given_tile;
   int64_t row = tile.first;
-  if constexpr (!Move::kSums && (!one_source || Move::kSourceBytes < 16)) {
-    for (; row + kRowsTogether <= tile.end; row += kRowsTogether) {
+  if constexpr (!Move::kSums) {
+    for (; tile.together && row + kRowsTogether <= tile.end; row += kRowsTogether) {
       write_rows<Move, one_source, kRowsTogether>(pass, tile, row);
     }
   }
@@ -146,8 +149,7 @@ Step convert_step(const Pass& pass) {
   });
 }
 
-Step step_for(const Pass& pass, bool stream) {
-  if (stream) return copy_step<Copy<kCacheLine, true>>(pass);
+Step step_for(const Pass& pass) {
   if (pass.to == Dtype::byte) {
     return with_size<kLargestCopy>(
         pass.size, [&]<int64_t size>(Lanes<size>) { return copy_step<Copy<size>>(pass); });
@@ -170,26 +172,25 @@ bool run<kTarget>(const RowPlan& plan, Services&) {
   const int64_t bytes = plan.rows * program.row_bytes;
   const int64_t shares =
       lesser(plan.rows, threads_for(bytes + plan.rows * program.num_moves * kMoveCost));
-  const bool stream = program.in_whole_lines && worth_streaming(bytes, shares);
-  const bool small_moves = program.row_bytes < 12 * program.num_moves;
-  const int64_t unit =
-      small_moves || program.num_sources > 16 || bytes <= kCachedBytes ? kRowsTogether : 1;
-  const int64_t tile_rows =
-      unit * divide_up(kPassBytes * program.passes.size(), unit * program.row_bytes);
-  const int64_t rows_ahead =
-      bytes > shares * kCachedBytes ? greater(divide_up(kBytesAhead, program.row_bytes), unit) : 0;
+  const int64_t pass_bytes = divide_up(program.row_bytes, program.passes.size());
+  const bool in_cache = bytes <= shares * kCachedBytes;
+  const bool together =
+      in_cache || program.row_bytes < 12 * program.num_moves || pass_bytes < 2 * kCacheLine;
+  const int64_t unit = together ? kRowsTogether : 1;
+  const int64_t tile_rows = unit * divide_up(kTileBytes, unit * pass_bytes);
+  const int64_t rows_ahead = in_cache ? 0 : greater(divide_up(kBytesAhead, pass_bytes), unit);
   return all_shares(shares, [&](int64_t share) {
     Run few[16];
     const auto many =
         program.num_sources > 16 ? std::make_unique<Run[]>(program.num_sources) : nullptr;
-    Run* const sources = many ? many.get() : few;
+    Tile tile{
+        program.numbers.data(), plan.matrices, many ? many.get() : few, 0, 0, rows_ahead, together};
     const int64_t end = share_start(plan.rows, share + 1, shares);
-    for (int64_t first = share_start(plan.rows, share, shares); first < end; first += tile_rows) {
-      const Tile tile{program.numbers.data(),         plan.matrices, sources, first,
-                      lesser(first + tile_rows, end), rows_ahead};
-      for (const Pass& pass : program.passes) step_for(pass, stream)(pass, tile);
+    for (tile.first = share_start(plan.rows, share, shares); tile.first < end;
+         tile.first = tile.end) {
+      tile.end = lesser(tile.first + tile_rows, end);
+      for (const Pass& pass : program.passes) step_for(pass)(pass, tile);
     }
-    if (stream) finish_streaming();
     return true;
   });
 }

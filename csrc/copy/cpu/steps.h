@@ -29,7 +29,7 @@ EMBMODS_SHARED bool for_rows(const Segment& segment, const Term* terms, char* to
     const Ints index = segment.index;
     const int64_t limit = segment.index_limit, last = segment.rows - 1;
     const uint64_t table_stride = segment.num_terms ? terms->row_stride : 0;
-    const bool prefetch = limit * table_stride > uint64_t{kCachedBytes};
+    const bool prefetch = segment.fetches_rows;
     const int64_t fetched =
         prefetch ? lesser<int64_t>(segment.width * size_of(terms->dtype), kFetchedRowBytes) : 0;
     const int64_t rows_ahead = fetched <= kCacheLine ? 48 : 16;
