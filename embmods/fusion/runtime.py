@@ -16,7 +16,11 @@ from torch.compiler import is_compiling
 
 from embmods.fusion import plain
 
-_ops = torch.ops.embmods
+# For eager calls, one step shorter than the operators' packets.
+_select = torch.ops.embmods.grouped_index_select.op
+_select_cat = torch.ops.embmods.grouped_index_select_cat.op
+_slice_scatter = torch.ops.embmods.slice_scatter.op
+_slice_reshape_scatter = torch.ops.embmods.slice_reshape_scatter.op
 
 
 def _attempt(fused: Callable[..., Any], fallback: Callable[..., Any], *args: Any) -> Any:
@@ -59,7 +63,7 @@ def _is_channels_last(x: Tensor) -> bool:
 
 def grouped_index_select(inputs: list[Tensor], indices: list[Tensor]) -> list[Tensor]:
     if not torch.jit.is_scripting() and not is_compiling():
-        return _attempt(_ops.grouped_index_select, plain.grouped_index_select, inputs, indices)
+        return _attempt(_select, plain.grouped_index_select, inputs, indices)
     if _can_select(inputs, indices):
         return torch.ops.embmods.grouped_index_select(inputs, indices)
     return plain.grouped_index_select(inputs, indices)
@@ -71,7 +75,7 @@ def grouped_index_select_cat(inputs: list[Tensor], indices: list[Tensor], dim: i
         return torch.cat(grouped_index_select(inputs, indices), dim)
     if not torch.jit.is_scripting() and not is_compiling():
         fallback = plain.grouped_index_select_cat
-        return _attempt(_ops.grouped_index_select_cat, fallback, inputs, indices)
+        return _attempt(_select_cat, fallback, inputs, indices)
     if _can_select(inputs, indices) and _can_join(inputs, dim):
         return torch.ops.embmods.grouped_index_select_cat(inputs, indices)
     return plain.grouped_index_select_cat(inputs, indices)
@@ -83,7 +87,7 @@ def slice_scatter(
     args = (inputs, starts, ends, num_bounds, dim)
     if not _is_channels_last(inputs[0]):
         if not torch.jit.is_scripting() and not is_compiling():
-            return _attempt(_ops.slice_scatter, plain.slice_scatter, *args)
+            return _attempt(_slice_scatter, plain.slice_scatter, *args)
         if _can_join(inputs, dim):
             return torch.ops.embmods.slice_scatter(*args)
     return plain.slice_scatter(*args)
@@ -106,9 +110,9 @@ def slice_reshape_scatter(
     if not _is_channels_last(inputs[0]):
         if not torch.jit.is_scripting() and not is_compiling():
             fallback = plain.slice_reshape_scatter
-            if torch.jit.is_tracing() and any(map(torch.is_tensor, reshape_args)):
+            if reshape_args and torch.jit.is_tracing() and any(map(torch.is_tensor, reshape_args)):
                 return fallback(*slices, *parts, dim)  # it records sizes for PyTorch's own only
-            return _attempt(_ops.slice_reshape_scatter, fallback, *slices, *parts, dim)
+            return _attempt(_slice_reshape_scatter, fallback, *slices, *parts, dim)
         if _can_join(inputs, dim):
             return torch.ops.embmods.slice_reshape_scatter(*slices, *parts, dim)
     return plain.slice_reshape_scatter(*slices, *parts, dim)
