@@ -13,8 +13,9 @@ int64_t footprint(const PreparedRoutes& routes) {
   int64_t bytes = 512 + sizeof(SymInt) * routes.routing.routes.capacity() +
                   routes.routing.outputs.capacity_in_bytes();
   if (!routes.program) return bytes;
-  return bytes + sizeof(Pass) * routes.program->passes.capacity() +
-         sizeof(int32_t) * routes.program->numbers.capacity();
+  const auto bytes_of = [](const auto& list) { return list.capacity() * sizeof(list[0]); };
+  return bytes + bytes_of(routes.program->passes) + bytes_of(routes.program->numbers) +
+         bytes_of(routes.program->shuffles);
 }
 
 }  // namespace

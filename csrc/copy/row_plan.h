@@ -20,18 +20,33 @@ constexpr int32_t moves_per_fetch(int32_t bytes) {
 // a Segment is. A move may write past its feature, since a later one writes there again.
 struct Pass {
   Dtype to, from;  // Both `byte` for copies.
-  int32_t size;    // A power of two.
+  int32_t size;    // A power of two, or kShuffled.
   int32_t num_terms;
   int32_t output;
   int32_t first_source, last_source;
-  // Where its numbers start. A place is a matrix and an offset in bytes. A move is the offset of
-  // its target and then a place for each term. The fetches are those places in rising order.
-  int32_t first_move, first_fetch;
+  // Among the numbers, a move is the offset of its target and then a matrix and an offset for each
+  // term. After the moves come such pairs in rising order, to fetch ahead.
+  int32_t first_move, end_of_moves;
+};
+
+// With AVX-512, a pass of this size has shuffles for moves.
+constexpr int32_t kShuffled = 0;
+
+// Reads one vector of a source, and fills some lanes of a few vectors of the output from it.
+struct alignas(64) Shuffle {
+  static constexpr int32_t kVectors = 4, kLanes = 32;
+
+  uint16_t lanes[kVectors][kLanes];  // For each lane, the one of the source that it takes.
+  uint32_t chosen[kVectors];
+  int32_t matrix, offset;
+  bool is_last;  // The vectors are full, and go to `targets`.
+  int32_t targets[kVectors];
 };
 
 struct RowProgram {
   std::vector<Pass> passes;
   std::vector<int32_t> numbers;
+  std::vector<Shuffle> shuffles;
   int64_t row_bytes = 0;  // Of all outputs.
   int64_t num_moves = 0;  // Times their terms.
   int32_t num_sources = 0;

@@ -15,16 +15,17 @@ namespace {
 
 struct TensorsOfList {
   bool read(PyObject* list) {
-    objects = py::tuple(py::reinterpret_borrow<py::object>(list));
-    tensors.reserve(items_of(objects.ptr()).size());
-    for (PyObject* object : items_of(objects.ptr())) {
+    tensors.reserve(items_of(list).size());
+    for (PyObject* object : items_of(list)) {
       if (!THPVariable_CheckExact(object)) return false;
+      if (held.empty() || held.back().ptr() != object)
+        held.push_back(py::reinterpret_borrow<py::object>(object));
       tensors.push_back(THPVariable_Unpack(object));
     }
     return true;
   }
 
-  py::object objects;  // A tuple, since another thread may change the list during the call.
+  c10::SmallVector<py::object, 32> held;  // Another thread may change the list during the call.
   BorrowedTensors tensors;
 };
 

@@ -1,7 +1,6 @@
 #include "runtime/buffer_cache.h"
 
 #include <pthread.h>
-#include <sys/mman.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -12,6 +11,8 @@
 #include <fstream>
 #include <mutex>
 #include <string>
+
+#include "runtime/pages.h"
 
 #if defined(__GLIBC__)
 #include <malloc.h>
@@ -24,10 +25,9 @@ namespace {
 constexpr int kClassesPerDoubling = 4;
 constexpr int kNumClasses = 42 * kClassesPerDoubling;
 constexpr int64_t kSmallest = 256;
-// Mapped buffers go back to the system when freed, whatever malloc the process uses.
-constexpr int64_t kMapFrom = 128 << 10;
+// Smaller buffers come from malloc.
+constexpr int64_t kMapFrom = 64 << 10;
 constexpr uint64_t kLately = 256;  // In buffers taken and given back.
-constexpr int64_t kHugePage = 2 << 20;
 
 int64_t capacity(int size_class) {
   return (kSmallest / 4 * (4 + size_class % 4)) << (size_class / 4);
@@ -52,35 +52,12 @@ int64_t footprint(int size_class) {
   return capacity(size_class) + sizeof(Header);
 }
 
-// Starts on a huge page, if it is large enough for one.
-void* map(int64_t bytes) {
-  const int64_t slack = bytes >= kHugePage ? kHugePage : 0;
-  void* mapped =
-      mmap(nullptr, bytes + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (mapped == MAP_FAILED || slack == 0) return mapped == MAP_FAILED ? nullptr : mapped;
-  const int64_t skipped = -reinterpret_cast<intptr_t>(mapped) & (kHugePage - 1);
-  const int64_t page = sysconf(_SC_PAGESIZE);
-  char* const start = static_cast<char*>(mapped) + skipped;
-  if (skipped > 0) munmap(mapped, skipped);
-  munmap(start + (bytes + page - 1) / page * page, slack - skipped);
-#if defined(MADV_HUGEPAGE)
-  madvise(start, bytes, MADV_HUGEPAGE);
-#endif
-  return start;
-}
-
-Header* allocate(int size_class) {
-  const int64_t bytes = footprint(size_class);
-  void* memory = bytes < kMapFrom ? std::aligned_alloc(alignof(Header), bytes) : map(bytes);
-  return memory ? new (memory) Header{.size_class = size_class} : nullptr;
-}
-
 void release(Header* header) {
   const int64_t bytes = footprint(header->size_class);
   if (bytes < kMapFrom) {
     std::free(header);
   } else {
-    munmap(header, bytes);
+    Pages::give_back(header, bytes);
   }
 }
 
@@ -123,6 +100,14 @@ struct Cache {
   uint64_t clock = kLately;
   uint64_t asked_at[kNumClasses] = {};
   Header rings[kNumClasses];  // ring.older is a class's newest buffer, ring.newer its oldest.
+
+  Pages pages;
+
+  Header* allocate(int size_class) {
+    const int64_t size = footprint(size_class);
+    void* memory = size < kMapFrom ? std::aligned_alloc(alignof(Header), size) : pages.take(size);
+    return memory ? new (memory) Header{.size_class = size_class} : nullptr;
+  }
 
   void push(Header* header) {
     Header& ring = rings[header->size_class];
@@ -172,25 +157,22 @@ bool serves(size_t bytes) {
 }
 
 void* take(size_t bytes) {
+  Cache& state = cache();
   const int best = class_for(bytes);
+  std::lock_guard lock(state.mutex);
+  state.asked_at[best] = ++state.clock;
+  // Of the buffers of up to twice the size, the one freed last is likeliest to be in the
+  // processor's cache. A new one also fits the larger sizes that were asked for lately. Both let
+  // calls of changing sizes settle on few buffers.
+  Header* newest = nullptr;
   int roomiest = best;
-  {
-    std::lock_guard lock(cache().mutex);
-    cache().asked_at[best] = ++cache().clock;
-    // Of the buffers of up to twice the size, the one freed last is likeliest to be in the
-    // processor's cache. This also lets calls of changing sizes settle on few buffers.
-    Header* newest = nullptr;
-    for (int c = best; c < std::min(best + kClassesPerDoubling, kNumClasses); ++c) {
-      if (cache().asked_at[c] + kLately > cache().clock) roomiest = c;
-      Header& ring = cache().rings[c];
-      if (ring.older != &ring && (!newest || ring.older->freed_at > newest->freed_at)) {
-        newest = ring.older;
-      }
-    }
-    if (newest) return cache().remove(newest) + 1;
+  for (int c = best; c < std::min(best + kClassesPerDoubling, kNumClasses); ++c) {
+    if (state.asked_at[c] + kLately > state.clock && footprint(c) <= state.limit) roomiest = c;
+    Header& ring = state.rings[c];
+    if (ring.older != &ring && (!newest || ring.older->freed_at > newest->freed_at))
+      newest = ring.older;
   }
-  // A new one also fits the larger sizes that were asked for lately, so that fewer are needed.
-  Header* header = allocate(footprint(roomiest) <= cache().limit ? roomiest : best);
+  Header* header = newest ? state.remove(newest) : state.allocate(roomiest);
   return header ? header + 1 : nullptr;
 }
 
@@ -205,6 +187,7 @@ void give_back(void* data) {
 void clear() {
   std::lock_guard lock(cache().mutex);
   cache().shrink_to(0);
+  cache().pages.trim();
 #if defined(__GLIBC__)
   malloc_trim(0);
 #endif
