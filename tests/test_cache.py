@@ -51,6 +51,14 @@ def test_it_stays_within_its_limit_and_hands_out_no_buffer_twice():
     assert LIMIT // 2 < peak <= LIMIT
 
 
+def test_changing_sizes_settle_on_one_buffer_for_each_live_output():
+    live, addresses = [None] * 3, set()
+    for step, size in enumerate([500_000, 385_000, 465_000, 340_000, 425_000] * 10):
+        live[step % 3] = output(size)
+        addresses.add(live[step % 3].data_ptr())
+    assert len(addresses) == 4
+
+
 def test_an_output_above_the_limit_is_not_kept_and_evicts_nothing():
     output(1000)
     before = embmods.cached_bytes()

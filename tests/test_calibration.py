@@ -185,3 +185,23 @@ def test_repr_shows_the_settings():
         "HistogramBinningCalibration(num_bins=2, num_segments=0, positive_weight=1.0, decay=0.9, "
         "bin_ctr_in_use_after=2, bin_ctr_weight_value=0.9, bin_boundaries=[0.5])"
     )
+
+
+@pytest.mark.parametrize("name", ["default_segments", "fbgemm_segments", "fbgemm_boundaries"])
+def test_a_result_does_not_depend_on_the_batch_around_it(device, name):
+    module = reference.fitted(reference.SETTINGS[name], device)
+    logits, values = 3 * torch.randn(600, device=device), torch.randint(4, (600,), device=device)
+    apart = [module(*pair) for pair in zip(logits.split(3), values.split(3), strict=True)]
+    assert torch.equal(module(logits, values), torch.cat(apart))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_sigmoid_of_every_float_is_close_and_in_order(device, sign):
+    module, step = HistogramBinningCalibration(device=device), 1 << 22
+    for first in range(0, int(torch.tensor(100.0).view(torch.int32)), step):
+        bits = torch.arange(first, first + step + 1, dtype=torch.int32, device=device)
+        logits = sign * bits.view(torch.float32)
+        p = module(logits)
+        assert (sign * p.diff()).min() >= 0
+        assert_close(p[::97].double(), logits[::97].double().sigmoid(), rtol=2e-7, atol=1e-38)

@@ -142,6 +142,18 @@ def test_nvcc_that_appears_later_adds_the_cuda_kernels(site):
     assert site.library() == with_cuda
 
 
+@pytest.mark.parametrize("has_headers", [True, False])
+def test_the_binding_is_built_where_python_has_headers(site, has_headers):
+    site.write("embmods/_native/csrc/python/binding.cpp", "")
+    site.write("include/Python.h" if has_headers else "include/other.h", "")
+    site.write(
+        "embmods/__init__.py", "import sysconfig\nsysconfig.get_path = lambda name: 'include'"
+    )
+    library = site.library()
+    assert len(list(library.parent.glob(f"{library.stem}.cpython-*.so"))) == has_headers
+    assert library.exists()
+
+
 def test_a_missing_compiler_gets_one_sentence(site):
     site.env["CXX"] = "absent"
     assert site.error() == (

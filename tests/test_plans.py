@@ -1,10 +1,11 @@
 """Layouts at which the copy engine merges segments, cuts them, or changes its method."""
 
 import pytest
+import references
 import torch
-from checker import check_values, data
+from checker import FLOATS, check_gradients, check_values, data, row_ids
 
-from embmods.functional import slice_scatter
+from embmods.functional import grouped_index_select, slice_scatter
 
 pytestmark = pytest.mark.operator
 
@@ -46,3 +47,15 @@ def test_an_infinite_real_term_leaves_the_imaginary_part_alone(device):
     routes, complex64 = [0, 0, 0, 0, 1, 1, 0, 0, 0, 1], 9
     (total,) = torch.ops.embmods.sum_routes(terms, routes, [1], [1], [complex64])
     assert total.tolist() == [complex(torch.inf, 2)]
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("width", [1, 3, 6, 16, 27])
+@pytest.mark.parametrize(("rows", "count"), [(5, 300), (90, 100), (4000, 9), (70_000, 200)])
+def test_gradients_of_rows_that_are_hit_often_or_seldom(device, rows, count, width, dtype):
+    indices = [row_ids(rows, count, device).repeat(2)]
+    check_gradients(
+        lambda tables: grouped_index_select(tables, indices),
+        lambda tables: references.select(tables, indices),
+        [torch.zeros(rows, width, dtype=dtype, device=device)],
+    )

@@ -15,6 +15,7 @@ WIDEST = torch.backends.cpu.get_cpu_capability()
 NARROWER = list(PATHS)[: list(PATHS).index(WIDEST)] if WIDEST in PATHS else []
 
 FAMILIES = ["select", "permute", "regroup", "slice", "combine", "calibration", "calibration_update"]
+FAMILIES += ["row_programs"]
 KERNEL_TESTS = "width or casts or every or hot_row or out_of_range or bad_bags or plain or extreme"
 
 

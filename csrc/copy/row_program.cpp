@@ -10,6 +10,8 @@ namespace {
 
 // Threads share a program's work by rows, and a row should stay in a core's cache.
 constexpr int64_t kMaxRowBytes = 1 << 20;
+// Planning a piece costs next to nothing beside copying this much.
+constexpr int64_t kLongPiece = 4096;
 
 class Programmer {
  public:
@@ -34,6 +36,7 @@ class Programmer {
       add_piece(output, start[1], size[1], covering);
     }).sweep(boxes);
     program.num_pieces += length(pieces_);
+    fits = fits && program.row_bytes <= kLongPiece * program.num_pieces;
     if (fits && !add_shuffles(program, pieces_, row_bytes_))
       add_moves(program, pieces_, row_bytes_);
   }

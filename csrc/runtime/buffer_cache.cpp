@@ -188,6 +188,7 @@ void clear() {
   std::lock_guard lock(cache().mutex);
   cache().shrink_to(0);
   cache().pages.trim();
+  cache().clock += kLately;
 #if defined(__GLIBC__)
   malloc_trim(0);
 #endif

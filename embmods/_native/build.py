@@ -11,6 +11,7 @@ import subprocess
 import sys
 import sysconfig
 from dataclasses import dataclass, field
+from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
@@ -46,9 +47,7 @@ def is_strict() -> bool:
 def library_stem(torch_root: Path) -> str:
     """The start of the library's file name, which changes whenever it must be built again."""
     torch_build = (torch_root / "version.py").read_text()
-    digest = hashlib.sha256(
-        f"{torch_build}{sysconfig.get_config_var('SOABI')}{is_strict()}".encode()
-    )
+    digest = hashlib.sha256(f"{torch_build}{EXTENSION_SUFFIXES[0]}{is_strict()}".encode())
     for path in [Path(__file__), *sorted(SOURCES.rglob("*"))]:
         if path.suffix in (".py", ".h", ".cpp", ".cu"):
             digest.update(path.read_bytes())
@@ -62,7 +61,7 @@ def library_name(stem: str, cuda: bool) -> str:
 
 def binding_beside(library: Path) -> Path:
     """The Python binding, which is built only where Python has its headers."""
-    return library.with_suffix(sysconfig.get_config_var("EXT_SUFFIX"))
+    return library.with_suffix(EXTENSION_SUFFIXES[0])
 
 
 def install(built: Path, library: Path) -> None:

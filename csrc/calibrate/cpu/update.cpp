@@ -33,6 +33,37 @@ void scale(double* values, int64_t count, double factor) {
   for (int64_t i = 0; i < count; ++i) values[i] *= factor;
 }
 
+void add_pair(double* sums, const double* pair) {
+  using Pair = Vector<double, 2>;
+  char* const to = reinterpret_cast<char*>(sums);
+  store(to, load<Pair>(to) + load<Pair>(reinterpret_cast<const char*>(pair)));
+}
+
+// Where there are few segments, sums each one's pairs here once, and not again for each tally.
+// Returns how many pairs are left, and lists their segments.
+int64_t sum_by_segment(const Examples& examples, double (*pairs)[2], const int32_t* segment_of,
+                       int64_t count, int32_t* segments) {
+  const int64_t num_segments = examples.num_segments + 1;
+  if (!examples.has_segments) {
+    // By halves: adding to the same two sums in memory would be the slowest step.
+    for (; count > 1; count -= count / 2) {
+      double* __restrict low = pairs[0];
+      const double* __restrict high = pairs[count - count / 2];
+      for (int64_t i = 0; i < count / 2 * 2; ++i) low[i] += high[i];
+    }
+  }
+  if (2 * num_segments > count) {
+    memcpy(segments, segment_of, count * sizeof(int32_t));
+    return count;
+  }
+  double sums[kChunk / 2][2];
+  memset(sums, 0, num_segments * sizeof sums[0]);
+  for (int64_t i = 0; i < count; ++i) add_pair(sums[segment_of[i]], pairs[i]);
+  memcpy(pairs, sums, num_segments * sizeof sums[0]);
+  for (int32_t s = 0; s < num_segments; ++s) segments[s] = s;
+  return num_segments;
+}
+
 template <class T>
 void count_chunk(const UpdatePlan& plan, Chunk<T>& chunk) {
   const Observations& seen = plan.observations;
@@ -47,6 +78,7 @@ void count_chunk(const UpdatePlan& plan, Chunk<T>& chunk) {
     for (int64_t i = 0; i < count; ++i) weights[i] = 1;
   }
   double example[kChunk], positive[kChunk], logit_sum[kChunk], squares[kChunk][2];
+  int32_t segments[kChunk];
   int64_t skipped = 0;
   for (int64_t i = 0; i < count; ++i) {
     // A skipped example adds zeros.
@@ -61,29 +93,8 @@ void count_chunk(const UpdatePlan& plan, Chunk<T>& chunk) {
     squares[i][0] = adds.squared_positive;
     squares[i][1] = adds.squared_negative;
   }
-  // With one segment, adding to the same two sums in memory would be the slowest step.
-  int64_t num_squares = count;
-  if (!plan.examples.has_segments) {
-    for (; num_squares > 1; num_squares -= num_squares / 2) {
-      const int64_t half = num_squares / 2;
-      double* __restrict low = squares[0];
-      const double* __restrict high = squares[num_squares - half];
-      for (int64_t i = 0; i < 2 * half; ++i) low[i] += high[i];
-    }
-  }
-  // A few segments are summed here once, and not again for each tally.
-  using Pair = Vector<double, 2>;
-  const auto add_squares = [&](void* sums, int64_t segment, const void* pair) {
-    char* sum = static_cast<char*>(sums) + segment * sizeof(Pair);
-    store(sum, load<Pair>(sum) + load<Pair>(static_cast<const char*>(pair)));
-  };
-  const int64_t segments = plan.examples.num_segments + 1;
-  const bool by_segment = 2 * segments <= num_squares;
-  Pair of_segment[kChunk / 2];
-  if (by_segment) {
-    memset(of_segment, 0, segments * sizeof(Pair));
-    for (int64_t i = 0; i < num_squares; ++i) add_squares(of_segment, chunk.segment[i], squares[i]);
-  }
+  const int64_t num_squares =
+      sum_by_segment(plan.examples, squares, chunk.segment, count, segments);
   // Most examples are negatives, which need not touch the table of positives.
   int32_t with_positive[kChunk];
   int64_t num_positive = 0;
@@ -101,13 +112,8 @@ void count_chunk(const UpdatePlan& plan, Chunk<T>& chunk) {
     for (int64_t n = 0; n < num_positive; ++n) {
       tally.positives[chunk.bin_id[with_positive[n]]] += positive[with_positive[n]];
     }
-    if (by_segment) {
-      for (int64_t s = 0; s < segments; ++s) add_squares(tally.squared_weights, s, &of_segment[s]);
-    } else {
-      for (int64_t i = 0; i < num_squares; ++i) {
-        add_squares(tally.squared_weights, chunk.segment[i], squares[i]);
-      }
-    }
+    for (int64_t i = 0; i < num_squares; ++i)
+      add_pair(tally.squared_weights + 2 * segments[i], squares[i]);
   }
 }
 
