@@ -187,4 +187,4 @@ CASES = [
         "generic_histogram_binning_calibration_by_feature", shape=Shape(5000, 40), uneven=True
     ),
 ]
-SCALING = [case(Shape(5_000_000, 0), backward=False) for case in (default, bins)]
+SCALING = [case(Shape(16_000_000, 0), backward=False) for case in (default, bins)]

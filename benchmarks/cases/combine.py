@@ -132,4 +132,4 @@ CASES = [
     operator("padding_fused_tbe_input_combine", padded=True),
     operator("padding_fused_tbe_input_combine_with_length", offsets=False, padded=True),
 ]
-SCALING = [by_offsets(Shape(8192, 32, [20], int64))]
+SCALING = [by_offsets(Shape(16_384, 32, [20], int64))]

@@ -107,4 +107,4 @@ CASES = [
     operator_case("permute_duplicate_pooled_embs", build, TYPICAL, backward=False, repeats=True),
     operator_case("permute_duplicate_pooled_embs_auto_grad", build, TYPICAL, repeats=True),
 ]
-SCALING = [permute(Shape(2048, 64, [64]))]
+SCALING = [permute(Shape(4096, 64, [64]))]

@@ -118,4 +118,4 @@ CASES = [
     operator_case("regroup_keyed_tensor", build, TYPICAL),
     operator_case("permute_multi_embedding", build, TYPICAL),
 ]
-SCALING = [regroup(Shape(2048, 64, [64]))]
+SCALING = [regroup(Shape(4096, 64, [64]))]

@@ -117,4 +117,4 @@ CASES = [
     operator_case("group_index_select_dim0", build, TYPICAL),
     operator_case("batch_index_select_dim0", build, TYPICAL, cat=True),
 ]
-SCALING = [case(Shape(4096, 32, [64], rows=4096)) for case in (select, select_cat)]
+SCALING = [case(Shape(4096, 64, [64], rows=4096)) for case in (select, select_cat)]

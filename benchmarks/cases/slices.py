@@ -82,4 +82,4 @@ CASES = [
     slice_many(Shape(64, 1000, [8], float16)),
     slice_many(Shape(2048, 100, [128])),
 ]
-SCALING = [slice_many(Shape(2048, 64, [64]))]
+SCALING = [slice_many(Shape(4096, 64, [64]))]
