@@ -18,7 +18,7 @@ def attach(library: str) -> None:
     file = binding_beside(Path(library))
     if not file.exists():
         return
-    spec = importlib.util.spec_from_file_location("binding", file)
+    spec = importlib.util.spec_from_file_location("embmods._native.binding", file)
     assert spec is not None and spec.loader is not None
     binding = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(binding)
@@ -27,6 +27,8 @@ def attach(library: str) -> None:
     calls = find_calls()
     for name in binding.names(calls):
         packet = getattr(torch.ops.embmods, name)
+        if packet._op.__doc__ == binding.DOC:  # Imported again. Operators hash by their function.
+            continue
         parameters = packet.default._schema.arguments
         defaults = tuple(p.default_value for p in parameters if p.has_default_value())
         for op in packet, packet.default:

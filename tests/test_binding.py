@@ -4,7 +4,9 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +15,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import embmods
+from embmods import _binding
 from embmods._native.build import binding_beside
 
 permute = torch.ops.embmods.permute_pooled_embeddings
@@ -23,7 +26,7 @@ both_ways = pytest.mark.parametrize("op", [permute, permute.default], ids=["pack
 
 def test_it_is_built_and_in_use():
     assert binding_beside(Path(embmods.library_path())).exists()
-    assert not permute.op.__doc__, "torch's own function has the schema there"
+    assert permute.op.__doc__.startswith("An operator of embmods")
 
 
 def test_the_library_works_without_it(tmp_path):
@@ -110,3 +113,27 @@ def test_it_keeps_and_drops_no_reference(index):
     except (IndexError, RuntimeError):
         assert index != 0
     assert (sys.getrefcount(table), table._use_count()) == counts
+
+
+def test_a_tensor_cannot_be_swapped_away_during_a_call():
+    table, rows, done = torch.ones(2000, 2000), [torch.arange(2000)], threading.Event()
+
+    def serve():
+        while not done.is_set():
+            assert torch.ops.embmods.grouped_index_select([table], rows)[0][-1, -1] == 1
+
+    with ThreadPoolExecutor(1) as pool:
+        server = pool.submit(serve)
+        try:
+            with pytest.raises(RuntimeError, match="Expected"):
+                for _ in range(5000):
+                    torch.utils.swap_tensors(table, torch.ones(2000, 2000))
+        finally:
+            done.set()
+        server.result()
+
+
+def test_attaching_again_changes_nothing():
+    before = hash(permute), hash(permute.default)
+    _binding.attach(embmods.library_path())
+    assert (hash(permute), hash(permute.default)) == before

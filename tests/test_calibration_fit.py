@@ -172,3 +172,14 @@ def test_fits_tables_that_were_copied_in(updates):
         module.update(sample.logits[:20], sample.labels[:20])
     module.refit()
     assert excess_loss(module(sample.logits), sample.true_rates) < 0.0005
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_keeps_the_order_of_the_closest_logits(dtype):
+    module, logits = HistogramBinningCalibration(), 3 * torch.randn(20_000)
+    module.update(logits, (logits / 4 - 1).sigmoid().bernoulli())
+    knots, tiny = torch.arange(-512, 257) / 16, torch.randn(20_000) * 1e-12
+    low = torch.cat([logits, knots, tiny]).to(dtype)
+    for direction in torch.tensor([-torch.inf, torch.inf], dtype=dtype):
+        rise = module(low.nextafter(direction)) - module(low)
+        assert (rise * direction.sign()).min() >= 0

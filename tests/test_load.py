@@ -121,7 +121,7 @@ def test_other_python_threads_run_during_a_call(name):
 
     def follow(frame, event, function):
         nonlocal in_operator
-        in_operator = event == "c_call" and frame.f_code.co_filename == torch._ops.__file__
+        in_operator = event == "c_call" and function.__module__ == "torch._ops.embmods"
 
     def watch():
         time.sleep(1e-4)

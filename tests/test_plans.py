@@ -59,3 +59,9 @@ def test_gradients_of_rows_that_are_hit_often_or_seldom(device, rows, count, wid
         lambda tables: references.select(tables, indices),
         [torch.zeros(rows, width, dtype=dtype, device=device)],
     )
+
+
+def test_an_empty_table_of_huge_rows_needs_no_memory(device):
+    values = [torch.ones(64, 4, device=device), torch.ones(0, 2**40, device=device)]
+    indices = [row_ids(1, len(x), device) for x in values]
+    assert torch.ops.embmods.grouped_index_add(values, indices, [1, 0])[0].eq(64).all()

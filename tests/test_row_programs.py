@@ -155,3 +155,10 @@ def test_a_node_called_with_too_small_a_gradient(device, shape):
     result = functional.permute_pooled_embeddings(x, [2, 3], [1, 0])
     with pytest.raises(IndexError, match="leaves"):
         result.grad_fn(data(shape, device))
+
+
+def test_a_nan_that_only_passes_through_a_wider_dtype_keeps_its_bits(device):
+    nans = torch.full((2, 3), 0x7F81, dtype=torch.int16, device=device).view(torch.bfloat16)
+    settings = [["a"], ["b"]], [[3], [1]], [["a", "b"]], torch.bfloat16
+    (result,) = functional.regroup_pooled_embeddings([nans, data((2, 1), device)], *settings)
+    assert_same_bits(result[:, :3], nans)

@@ -57,6 +57,7 @@ EMBMODS_SHARED T exponential(T x) {
   // log(2) in two parts, the first with so few bits that n times it is exact.
   constexpr T log2_high = static_cast<T>(single ? 0.693359375 : 0.693147180369123816490);
   constexpr T log2_low = static_cast<T>(single ? -2.12194440e-4 : 1.90821492927058770002e-10);
+  // Taking off a half rounds down; a little less keeps exp(0) exact.
   const T rounded = x * static_cast<T>(1.4426950408889634) - static_cast<T>(0.4999) + rounder;
   const T n = rounded - rounder;
   const T r = x - n * log2_high - n * log2_low;
@@ -111,6 +112,7 @@ EMBMODS_SHARED void find_bins(const Bins& bins, int64_t count, const double* z, 
 // Where a logit lies on the curve of its segment.
 struct CurvePlace {
   int32_t knot;   // The one before it, among all corrections.
+  double start;   // The logit at that knot.
   double offset;  // From there, in steps between knots.
 };
 
@@ -119,22 +121,24 @@ struct CurvePiece {
   double before, after;
 };
 
-// Curves are applied in double, so that rounding the result keeps the order of two logits.
+// Each step is one that rounding cannot make fall, so a rising curve keeps the order of any logits.
 struct CurveMaths {
   EMBMODS_SHARED explicit CurveMaths(const Curve& curve)
       : knots(curve.knots),
         knots_per_logit((knots - 1) / kLogitSpan),
+        step(kLogitSpan / (knots - 1)),
         pieces(unforeseen(Range<double>{0, knots - 2.0})),
         reach(unforeseen(Range<double>{-1e9, 1e9})) {}
 
   EMBMODS_SHARED CurvePlace place(int32_t segment, double z) const {
     const double position = (z - kMinLogit) * knots_per_logit;
     const auto knot = static_cast<int32_t>(pieces.confine(position));
-    return {segment * knots + knot, reach.clamp(position - knot)};
+    return {segment * knots + knot, kMinLogit + knot * step, reach.clamp(position - knot)};
   }
 
-  EMBMODS_SHARED double corrected(CurvePiece piece, double offset, double z) const {
-    return z + (piece.before + offset * (piece.after - piece.before));
+  EMBMODS_SHARED double corrected(CurvePiece piece, double start, double offset) const {
+    const double first = start + piece.before, last = (start + step) + piece.after;
+    return first + offset * (last - first);
   }
 
   EMBMODS_SHARED double slope(CurvePiece piece, double offset) const {
@@ -143,7 +147,7 @@ struct CurveMaths {
   }
 
   int32_t knots;
-  double knots_per_logit;
+  double knots_per_logit, step;
   Range<double> pieces;
   // The end pieces go on beyond the knots, but not to infinity, where a level one would give NaN.
   Range<double> reach;

@@ -90,12 +90,7 @@ bool Routes::suits_program() const {
 Tensors Routes::run(Tensors (*general)(TensorList, const Routing&)) {
   if (suits_program()) return run_program();
   if (!prepared->program) return general(inputs_, prepared->routing);
-  Routing routing = prepared->routing;
-  const SymInt batch = inputs_[0].sizes()[0];
-  for (Routing::Output& output : routing.outputs) output.shape[0] = batch;
-  routing.for_each(
-      [&](Route<SymInt> route, int64_t) { const_cast<SymInt&>(route.size(0)) = batch; });
-  return general(inputs_, routing);
+  return general(inputs_, prepared->routing.with_batch(inputs_[0].sizes()[0]));
 }
 
 }  // namespace embmods

@@ -28,7 +28,8 @@ class Settings {
 };
 
 struct PreparedRoutes {
-  Routing routing;  // For the batch size of the call that prepared it.
+  // With a program, they serve many calls, and the routing has the batch size of the first.
+  Routing routing;
   std::optional<RowProgram> program;
   int64_t number = 0;  // Tells remembered routes apart.
 };

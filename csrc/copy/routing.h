@@ -11,6 +11,7 @@ namespace embmods {
 template <class Int>
 struct Route {
   static constexpr int64_t entries(int64_t rank) { return 2 + 3 * rank; }
+  static constexpr int64_t size_entry(int64_t dim) { return 4 + 3 * dim; }
 
   static int64_t number(int64_t entry) { return entry; }
   static int64_t number(const SymInt& entry) { return entry.expect_int(); }
@@ -19,7 +20,7 @@ struct Route {
   int64_t output() const { return number(first[1]); }
   const Int& input_start(int64_t dim) const { return first[2 + 3 * dim]; }
   const Int& output_start(int64_t dim) const { return first[3 + 3 * dim]; }
-  const Int& size(int64_t dim) const { return first[4 + 3 * dim]; }
+  const Int& size(int64_t dim) const { return first[size_entry(dim)]; }
 
   const Int* first;
 };
@@ -60,6 +61,16 @@ struct Routing {
       body(route, rank);
       at += route.entries(rank);
     }
+  }
+
+  // For routes that keep rows.
+  Routing with_batch(const SymInt& batch) const {
+    Routing result = *this;
+    for (Output& output : result.outputs) output.shape[0] = batch;
+    for (size_t at = 0; at < routes.size(); at += Route<SymInt>::entries(2)) {
+      result.routes[at + Route<SymInt>::size_entry(0)] = batch;
+    }
+    return result;
   }
 
   at::Device device = at::kCPU;

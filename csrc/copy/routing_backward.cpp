@@ -133,13 +133,10 @@ struct ReversedRoutes {
       if (original < 0 || result_number[original] < 0 || grad_number[route.output()] < 0) return;
       reversed.begin_route(grad_number[route.output()], result_number[original]);
       for (int64_t d = 0; d < rank; ++d) {
-        // Remembered routes have the batch size of an earlier call.
-        const SymInt& size =
-            d == 0 && forward->program ? originals[original].shape[0] : route.size(d);
-        reversed.add_dimension(route.output_start(d), route.input_start(d), size);
+        reversed.add_dimension(route.output_start(d), route.input_start(d), route.size(d));
       }
     });
-    return reversed;
+    return forward->program ? reversed.with_batch(originals[0].shape[0]) : reversed;
   }
 
   // Autograd sees to this, but a node can also be called by hand.

@@ -73,7 +73,8 @@ struct Draft {
 
 }  // namespace
 
-// Only the first pass may write past a piece, as all others come after it.
+// Only the first pass may write past a piece, as all others come after it. A piece that it cannot
+// take gets moves no larger than itself.
 void add_moves(RowProgram& program, c10::ArrayRef<Piece> pieces, IntArrayRef row_bytes) {
   const auto is_single = [](const Piece& piece) { return piece.kind.num_terms == 1; };
   const auto single = std::find_if(pieces.begin(), pieces.end(), is_single);

@@ -50,7 +50,8 @@ class Programmer {
   void add_piece(const Routing::Output& output, int64_t start, int64_t width, const Boxes& boxes) {
     const ScalarType to = output.dtype;
     const ScalarType from = boxes.empty() ? to : inputs_[boxes[0].input()].scalar_type();
-    const bool copies = boxes.size() <= 1 && from == to && from == output.promoted;
+    const bool copies = boxes.size() <= 1 && from == to &&
+                        (from == output.promoted || (is_float(from) && is_float(output.promoted)));
     const bool converts = is_float(from) && is_float(output.promoted) && is_float(to) &&
                           (from == to || c10::elementSize(from) + c10::elementSize(to) == 6);
     fits = fits && (copies || (converts && length(boxes) <= kMaxTerms));

@@ -155,7 +155,8 @@ Tensors route_columns(TensorList inputs, TensorList table, SymIntArrayRef out_wi
   // Which inputs reach an output is data, so all of them decide its dtype.
   ScalarType dtype = ScalarType::Undefined;
   for (const Tensor& input : inputs) dtype = promoted(dtype, input.scalar_type());
-  Routing routing{arguments.device(), {}, {}, /*keeps_rows=*/true};
+  // Only the general plan refuses to sum what cannot be summed.
+  Routing routing{arguments.device(), {}, {}, /*keeps_rows=*/!reverse || is_float(dtype)};
   for (int64_t o = 0; o < length(out_widths); ++o) {
     check_size(out_widths[o], {"out_lengths", o});
     routing.outputs.push_back({{inputs[0].sym_size(0), out_widths[o]}, dtype, dtype});

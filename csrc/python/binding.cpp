@@ -13,19 +13,31 @@
 namespace embmods {
 namespace {
 
+// Keeps a tensor alive at a fraction of the cost of a count on it, whatever other threads do. Its
+// Python object owns it, and torch.utils.swap_tensors, which could end that, refuses a tensor that
+// has a weak reference.
+struct Hold {
+  Hold(PyObject* owner, const Tensor& tensor)
+      : object(py::reinterpret_borrow<py::object>(owner)), weak(tensor.getIntrusivePtr()) {}
+
+  py::object object;
+  c10::weak_intrusive_ptr<at::TensorImpl, at::UndefinedTensorImpl> weak;
+};
+
 struct TensorsOfList {
   bool read(PyObject* list) {
     tensors.reserve(items_of(list).size());
+    held.reserve(items_of(list).size());
     for (PyObject* object : items_of(list)) {
       if (!THPVariable_CheckExact(object)) return false;
-      if (held.empty() || held.back().ptr() != object)
-        held.push_back(py::reinterpret_borrow<py::object>(object));
-      tensors.push_back(THPVariable_Unpack(object));
+      const Tensor& tensor = THPVariable_Unpack(object);
+      if (held.empty() || held.back().object.ptr() != object) held.emplace_back(object, tensor);
+      tensors.push_back(tensor);
     }
     return true;
   }
 
-  c10::SmallVector<py::object, 32> held;  // Another thread may change the list during the call.
+  c10::SmallVector<Hold, 32> held;
   BorrowedTensors tensors;
 };
 
@@ -144,6 +156,8 @@ class PythonCaller final : public Caller {
   c10::SmallVector<IntList, 8> int_lists_;
 };
 
+constexpr const char* kDoc = "An operator of embmods. Its overload has the schema.";
+
 struct Binding {
   DirectCall call;
   py::object through_torch;
@@ -174,7 +188,7 @@ py::object bind(uintptr_t calls, const std::string& name, py::object through_tor
   auto* binding = new Binding{direct, through_torch, num_parameters, defaults};
   auto* method = new PyMethodDef{own_name.c_str(),
                                  reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call)),
-                                 METH_FASTCALL | METH_KEYWORDS, nullptr};
+                                 METH_FASTCALL | METH_KEYWORDS, kDoc};
   const py::object module = through_torch.attr("__module__");
   return py::reinterpret_steal<py::object>(
       PyCFunction_NewEx(method, py::capsule(binding).ptr(), module.ptr()));
@@ -183,6 +197,7 @@ py::object bind(uintptr_t calls, const std::string& name, py::object through_tor
 }  // namespace
 
 PYBIND11_MODULE(binding, module) {
+  module.attr("DOC") = kDoc;
   module.def("bind", bind);
   module.def("names", [](uintptr_t calls) {
     py::list names;

@@ -188,7 +188,8 @@ void clear() {
   std::lock_guard lock(cache().mutex);
   cache().shrink_to(0);
   cache().pages.trim();
-  cache().clock += kLately;
+  cache().clock +=
+      kLately;  // Also, a retry for want of memory then asks for no more than it needs.
 #if defined(__GLIBC__)
   malloc_trim(0);
 #endif

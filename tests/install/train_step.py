@@ -23,5 +23,5 @@ torch.optim.SGD([table], lr=0.1).step()
 calibration = embmods.HistogramBinningCalibration(1, bin_ctr_in_use_after=0, bin_ctr_weight_value=1)
 calibration.update(logits, labels)
 torch.testing.assert_close(calibration(logits), labels.mean().expand(4))
-assert torch.ops.embmods.slice_scatter.op.__doc__ is None, "the binding is not in use"
+assert "of embmods" in torch.ops.embmods.slice_scatter.op.__doc__, "the binding is not in use"
 print(f"trained with torch {torch.__version__} and {embmods.library_path()}")

@@ -36,17 +36,18 @@ void look_up(To* __restrict to, const T* table, const int32_t* at, int64_t count
 template <class T>
 void apply_curve(const CalibratePlan& plan, Chunk<T>& chunk) {
   const CurveMaths curve(plan.curve);
-  alignas(kCacheLine) double offsets[kChunk];
+  alignas(kCacheLine) double starts[kChunk], offsets[kChunk];
   alignas(kCacheLine) CurvePiece pieces[kChunk];
   for (int64_t i = 0; i < chunk.count; ++i) {
     const CurvePlace place = curve.place(chunk.segment[i], chunk.z[i]);
     chunk.bin_id[i] = place.knot;
+    starts[i] = place.start;
     offsets[i] = place.offset;
   }
   look_up(pieces, plan.curve.corrections, chunk.bin_id, chunk.count);
   const auto piece = [&](int64_t i) { return CurvePiece{pieces[i].before, pieces[i].after}; };
   chunk.find_probabilities(
-      [&](int64_t i) { return curve.corrected(piece(i), offsets[i], chunk.z[i]); });
+      [&](int64_t i) { return curve.corrected(piece(i), starts[i], offsets[i]); });
   write_results(plan, chunk, [&](int64_t i) {
     return Calibration<T>{
         chunk.p[i], derivative_at(static_cast<T>(curve.slope(piece(i), offsets[i])), chunk.p[i])};

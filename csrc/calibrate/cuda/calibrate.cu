@@ -23,7 +23,7 @@ struct Calibrate {
       const CurvePlace place = curve.place(segment, z);
       const double* knot = plan.curve.corrections + place.knot;
       const CurvePiece piece{knot[0], knot[1]};
-      const Real p = sigmoid(static_cast<Real>(curve.corrected(piece, place.offset, z)));
+      const Real p = sigmoid(static_cast<Real>(curve.corrected(piece, place.start, place.offset)));
       return write<Real>(
           i, {p, derivative_at(static_cast<Real>(curve.slope(piece, place.offset)), p)});
     }

@@ -230,18 +230,13 @@ bool run<kTarget>(const IndexAddPlan& plan, Services& services) {
   std::vector<Blocks> blocks;
   std::vector<int64_t> to_sort;
   std::vector<std::pair<int64_t, int64_t>> tasks;
-  int64_t work = 0, table_bytes = 0, buffer_bytes = 0, entries = 0, starts = 0;
-  bool needs_buffer = false;
+  int64_t work = 0, table_bytes = 0, entries = 0, starts = 0;
   for (const IndexAdd& group : plan.groups) {
     const int64_t g = blocks.size();
     blocks.push_back(cut(group));
     for (int64_t b = 0; b < blocks[g].count; ++b) tasks.emplace_back(g, b);
     work += (group.rows + group.count) * sum_bytes(group) + group.count * sizeof(Entry);
     table_bytes += group.rows * group.width * size_of(group.dtype);
-    // With room for one more vector in each row.
-    buffer_bytes = greater(buffer_bytes, (sum_bytes(group) + lesser(sum_bytes(group), kVectorBytes))
-                                             << blocks[g].log_rows);
-    needs_buffer |= size_of(group.dtype) == 2 || group.count >= kManyValues;
     if (blocks[g].count == 1) continue;
     to_sort.push_back(g);
     entries += group.count;
@@ -263,7 +258,16 @@ bool run<kTarget>(const IndexAddPlan& plan, Services& services) {
     if (!all_tasks(to_sort.size(), shares, sort)) return false;
   }
   const bool stream = worth_streaming(table_bytes, shares);
-  buffer_bytes = stream || needs_buffer ? divide_up(buffer_bytes, kCacheLine) * kCacheLine : 0;
+  int64_t buffer_bytes = 0;
+  for (size_t g = 0; g < blocks.size(); ++g) {
+    const IndexAdd& group = plan.groups[g];
+    const bool sums_in_table = !stream && size_of(group.dtype) > 2 && group.count < kManyValues;
+    if (sums_in_table || group.count == 0) continue;
+    // With room for one more vector in each row.
+    const int64_t row = sum_bytes(group) + lesser(sum_bytes(group), kVectorBytes);
+    buffer_bytes =
+        greater(buffer_bytes, divide_up(row << blocks[g].log_rows, kCacheLine) * kCacheLine);
+  }
   char* buffers = buffer_bytes ? services.scratch<char>(shares * buffer_bytes) : nullptr;
   return all_tasks(tasks.size(), shares, [&](int64_t share, int64_t task) {
     const int64_t g = tasks[task].first;
