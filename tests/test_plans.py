@@ -3,7 +3,7 @@
 import pytest
 import references
 import torch
-from checker import FLOATS, check_gradients, check_values, data, row_ids
+from checker import FLOATS, check_gradients, check_thread_counts, check_values, data, row_ids
 
 from embmods.functional import grouped_index_select, slice_scatter
 
@@ -65,3 +65,22 @@ def test_an_empty_table_of_huge_rows_needs_no_memory(device):
     values = [torch.ones(64, 4, device=device), torch.ones(0, 2**40, device=device)]
     indices = [row_ids(1, len(x), device) for x in values]
     assert torch.ops.embmods.grouped_index_add(values, indices, [1, 0])[0].eq(64).all()
+
+
+@pytest.mark.parametrize("width", [1, 5, 16])
+def test_splitting_a_gradient_into_many_narrow_ones(device, width):
+    whole = [[]] * 40
+    check_gradients(
+        lambda xs: slice_scatter(xs, whole, whole, 1),
+        lambda xs: torch.cat(xs, 1),
+        [torch.zeros(1 + 5000 // width, width, device=device) for _ in whole],
+    )
+
+
+def test_tables_that_stay_whole_on_few_threads_and_not_on_many(device):
+    indices = [row_ids(30_000, 9000, device) for _ in range(8)]
+    check_thread_counts(
+        lambda tables: grouped_index_select(tables, indices),
+        lambda tables: references.select(tables, indices),
+        [data((30_000, 5), device, dtype) for dtype in FLOATS * 2],
+    )

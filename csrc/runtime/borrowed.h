@@ -10,13 +10,13 @@ class BorrowedTensors {
  public:
   BorrowedTensors() = default;
   BorrowedTensors(const BorrowedTensors&) = delete;
-  ~BorrowedTensors() {
-    for (Tensor& tensor : tensors_) tensor.unsafeReleaseTensorImpl();
-  }
+  ~BorrowedTensors() { tensors_.set_size(0); }  // Drops no count.
 
-  void push_back(const Tensor& tensor) {
+  C10_ALWAYS_INLINE void push_back(const Tensor& tensor) {
     using Pointer = c10::intrusive_ptr<at::TensorImpl, at::UndefinedTensorImpl>;
-    tensors_.emplace_back() = Tensor(Pointer::reclaim(tensor.unsafeGetTensorImpl()));
+    if (tensors_.size() == tensors_.capacity()) reserve(2 * tensors_.size());
+    new (tensors_.end()) Tensor(Pointer::reclaim(tensor.unsafeGetTensorImpl()));
+    tensors_.set_size(tensors_.size() + 1);
   }
 
   // For a tensor that nothing else keeps.

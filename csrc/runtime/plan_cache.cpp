@@ -9,15 +9,16 @@ namespace {
 constexpr int64_t kLimitBytes = 16 << 20;
 
 uint64_t hash_of(IntArrayRef key) {
-  const auto mix = [](uint64_t hash, uint64_t number) {
-    return (hash + number) * 0x9e3779b97f4a7c15;
+  const auto mix = [](uint64_t hash, uint64_t first, uint64_t second) {
+    return (hash + first + std::rotl(second, 32)) * 0x9e3779b97f4a7c15;
   };
   uint64_t a = 0, b = 0, c = 0, d = 0;  // Four chains, which do not wait for each other.
   const int64_t* at = key.begin();
-  for (; key.end() - at >= 4; at += 4) {
-    a = mix(a, at[0]), b = mix(b, at[1]), c = mix(c, at[2]), d = mix(d, at[3]);
+  for (; key.end() - at >= 8; at += 8) {
+    a = mix(a, at[0], at[1]), b = mix(b, at[2], at[3]), c = mix(c, at[4], at[5]),
+    d = mix(d, at[6], at[7]);
   }
-  for (; at != key.end(); ++at) a = mix(a, *at);
+  for (; at != key.end(); ++at) a = mix(a, *at, 0);
   return a + 3 * std::rotl(b, 16) + 5 * std::rotl(c, 32) + 7 * std::rotl(d, 48);
 }
 

@@ -62,6 +62,17 @@ class TensorCount {
   int64_t addresses_[kMany], strides_[kMany];
 };
 
+// Whether two segments read narrow parts of rows that are alike, as when a tensor is split.
+inline bool read_one_band(const Segment& a, const Segment& b, const Term* terms) {
+  const auto stride = [&](const Segment& s) {
+    const bool narrow = s.num_terms > 0 && !s.index.data && row_bytes(s) < kMinBandBytes;
+    return narrow && terms[s.first_term].row_stride > 4 * row_bytes(s)
+               ? terms[s.first_term].row_stride
+               : 0;
+  };
+  return a.rows == b.rows && stride(a) != 0 && stride(a) == stride(b);
+}
+
 inline Band band_at(const Segment* begin, const Segment* limit, const Term* terms) {
   Band band{begin, begin, 0, 0};
   TensorCount tensors;
@@ -69,7 +80,8 @@ inline Band band_at(const Segment* begin, const Segment* limit, const Term* term
     if (begin->rows > kNarrowTileRows) tensors.add(*band.end, terms + band.end->first_term);
     band.row_bytes += row_bytes(*band.end);
     band.row_cost += row_cost(*band.end++);
-  } while (band.end != limit && in_one_band(*begin, *band.end) &&
+  } while (band.end != limit &&
+           (in_one_band(*begin, *band.end) || read_one_band(*begin, *band.end, terms)) &&
            band.row_bytes < (tensors.are_many() ? kMinBandBytes : kMaxBandBytes));
   return band;
 }

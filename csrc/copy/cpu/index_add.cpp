@@ -33,10 +33,15 @@ int64_t sum_bytes(const IndexAdd& group) {
   return group.width * (group.dtype == Dtype::float64 ? 8 : 4);
 }
 
-Blocks cut(const IndexAdd& group) {
+// Sorting the values by block costs more than a table of twice the cached size does. So such a
+// table stays whole, unless threads need its blocks.
+Blocks cut(const IndexAdd& group, bool enough_groups) {
+  const bool stays_whole = enough_groups && group.count >= kManyValues &&
+                           8 * group.count >= group.rows &&
+                           group.rows * sum_bytes(group) <= kCachedBytes * 2;
   int log_rows = 0;
   while ((int64_t{1} << log_rows) < group.rows &&
-         (sum_bytes(group) << (log_rows + 1)) <= kBlockBytes) {
+         (stays_whole || (sum_bytes(group) << (log_rows + 1)) <= kBlockBytes)) {
     ++log_rows;
   }
   return {log_rows, greater<int64_t>(divide_up(group.rows, int64_t{1} << log_rows), 1), nullptr,
@@ -232,17 +237,19 @@ bool run<kTarget>(const IndexAddPlan& plan, Services& services) {
   std::vector<std::pair<int64_t, int64_t>> tasks;
   int64_t work = 0, table_bytes = 0, entries = 0, starts = 0;
   for (const IndexAdd& group : plan.groups) {
-    const int64_t g = blocks.size();
-    blocks.push_back(cut(group));
-    for (int64_t b = 0; b < blocks[g].count; ++b) tasks.emplace_back(g, b);
     work += (group.rows + group.count) * sum_bytes(group) + group.count * sizeof(Entry);
     table_bytes += group.rows * group.width * size_of(group.dtype);
+  }
+  const int64_t shares = threads_for(work), num_groups = plan.groups.size();
+  for (int64_t g = 0; g < num_groups; ++g) {
+    const IndexAdd& group = plan.groups[g];
+    blocks.push_back(cut(group, num_groups >= 4 * (shares - 1)));
+    for (int64_t b = 0; b < blocks[g].count; ++b) tasks.emplace_back(g, b);
     if (blocks[g].count == 1) continue;
     to_sort.push_back(g);
     entries += group.count;
     starts += blocks[g].count + 2;
   }
-  const int64_t shares = threads_for(work);
   if (!to_sort.empty()) {
     Entry* next_entry = services.scratch<Entry>(entries + 1);
     int64_t* next_start = services.scratch<int64_t>(starts);
@@ -266,7 +273,9 @@ bool run<kTarget>(const IndexAddPlan& plan, Services& services) {
     // With room for one more vector in each row.
     const int64_t row = sum_bytes(group) + lesser(sum_bytes(group), kVectorBytes);
     buffer_bytes =
-        greater(buffer_bytes, divide_up(row << blocks[g].log_rows, kCacheLine) * kCacheLine);
+        greater(buffer_bytes,
+                divide_up(row * lesser(int64_t{1} << blocks[g].log_rows, group.rows), kCacheLine) *
+                    kCacheLine);
   }
   char* buffers = buffer_bytes ? services.scratch<char>(shares * buffer_bytes) : nullptr;
   return all_tasks(tasks.size(), shares, [&](int64_t share, int64_t task) {
