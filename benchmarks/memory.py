@@ -84,6 +84,19 @@ def changing_sizes(count: int, limit_mib: int) -> None:
     embmods.set_cache_limit(default_limit)
 
 
+def changing_settings(count: int) -> None:
+    x, dims, order = torch.randn(2, 200), [1] * 200, list(range(200))
+    rng, before = random.Random(0), start_afresh()
+    for _ in range(count):
+        rng.shuffle(order)
+        embmods.functional.permute_pooled_embeddings(x, dims, order)
+    peak = peak_mib()
+    embmods.empty_cache()
+    print(f"{count:,} permutations of 200 features, each with a plan of its own")
+    print(f"  peak resident growth {peak - before:8.2f} MiB")
+    print(f"  left above the start {resident_mib() - before:8.2f} MiB, after empty_cache()")
+
+
 def one_large_call(batch: int) -> None:
     x = torch.randn(batch, WIDTH)
     print("One forward call with an empty cache")
@@ -104,6 +117,7 @@ def main() -> None:
     options = parser.parse_args()
     small_calls(options.small_calls)
     changing_sizes(options.changing_calls, options.cache_mib)
+    changing_settings(options.changing_calls)
     one_large_call(options.large_batch)
 
 

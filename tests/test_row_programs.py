@@ -162,3 +162,10 @@ def test_a_nan_that_only_passes_through_a_wider_dtype_keeps_its_bits(device):
     settings = [["a"], ["b"]], [[3], [1]], [["a", "b"]], torch.bfloat16
     (result,) = functional.regroup_pooled_embeddings([nans, data((2, 1), device)], *settings)
     assert_same_bits(result[:, :3], nans)
+
+
+def test_more_settings_than_are_remembered(device):
+    rng, x = random.Random(0), torch.arange(5000.0, device=device)[None]
+    orders = [rng.sample(range(5000), 5000) for _ in range(50)]  # About 30 MiB of plans.
+    for order in orders + orders[::-7]:
+        assert functional.permute_pooled_embeddings(x, [1] * 5000, order).tolist() == [order]

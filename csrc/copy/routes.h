@@ -4,6 +4,7 @@
 
 #include "copy/routing.h"
 #include "copy/row_plan.h"
+#include "runtime/operator.h"
 
 namespace embmods {
 
@@ -60,6 +61,10 @@ Routes routes_by(TensorList inputs, const Each&... settings) {
   return Routes(inputs, Settings(reinterpret_cast<const void*>(route), settings...),
                 [&] { return route(inputs, settings...); });
 }
+
+inline const Operator<Tensors(TensorList inputs, SymIntArrayRef routes, SymIntArrayRef sizes,
+                              IntArrayRef ranks, IntArrayRef dtypes)>
+    sum_routes_op("embmods::sum_routes");
 
 // Turns the gradients of an operator's results into those of the routing's outputs.
 using GradientViews = std::function<Tensors(const Tensors&)>;
