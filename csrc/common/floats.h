@@ -32,7 +32,7 @@ EMBMODS_SHARED Vector<Total, lanes> load_as(const char* from) {
     return bits_as<Wide>(_mm_unpacklo_epi16(_mm_setzero_si128(), _mm_loadu_si64(from)));
 #endif
   } else {
-    Wide values;
+    Wide values{};
     for (int64_t i = 0; i < lanes; ++i) values[i] = convert<Total>(load<T>(from + i * sizeof(T)));
     return values;
   }
