@@ -9,6 +9,7 @@ from calibration_reference import FBGEMM_RULE, SETTINGS, batch, fitted
 from torch.testing import assert_close
 
 from embmods import HistogramBinningCalibration
+from embmods.functional import curve_calibration
 
 pytestmark = pytest.mark.operator
 every_setting = pytest.mark.parametrize("settings", SETTINGS.values(), ids=SETTINGS)
@@ -205,3 +206,10 @@ def test_the_sigmoid_of_every_float_is_close_and_in_order(device, sign):
         p = module(logits)
         assert (sign * p.diff()).min() >= 0
         assert_close(p[::97].double(), logits[::97].double().sigmoid(), rtol=2e-7, atol=1e-38)
+
+
+@pytest.mark.parametrize("ends", [(0, 0), (24, -24), (60, -60)], ids=["rising", "level", "falling"])
+def test_infinite_logits_are_certain_on_any_curve(device, ends):
+    curve = torch.tensor([ends], dtype=torch.float64, device=device)
+    logits = torch.tensor([-math.inf, math.inf], device=device)
+    assert curve_calibration(logits, curve).tolist() == [0, 1]

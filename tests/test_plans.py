@@ -84,3 +84,9 @@ def test_tables_that_stay_whole_on_few_threads_and_not_on_many(device):
         lambda tables: references.select(tables, indices),
         [data((30_000, 5), device, dtype) for dtype in FLOATS * 2],
     )
+
+
+def test_a_route_with_the_lowest_number_there_is(device):
+    route, float32 = [-(2**63), 0, 0, 0, 2, 0, 0, 3], 6
+    with pytest.raises(IndexError, match="does not name an input"):
+        torch.ops.embmods.sum_routes([data((2, 3), device)], route, [2, 3], [2], [float32])

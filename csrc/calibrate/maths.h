@@ -133,12 +133,13 @@ struct CurveMaths {
   EMBMODS_SHARED CurvePlace place(int32_t segment, double z) const {
     const double position = (z - kMinLogit) * knots_per_logit;
     const auto knot = static_cast<int32_t>(pieces.confine(position));
-    return {segment * knots + knot, kMinLogit + knot * step, reach.clamp(position - knot)};
+    return {segment * knots + knot, kMinLogit + knot * step, position - knot};
   }
 
   EMBMODS_SHARED double corrected(CurvePiece piece, double start, double offset) const {
     const double first = start + piece.before, last = (start + step) + piece.after;
-    return first + offset * (last - first);
+    const double inside = reach.clamp(offset);
+    return first + inside * (last - first) + (offset - inside) * step;
   }
 
   EMBMODS_SHARED double slope(CurvePiece piece, double offset) const {

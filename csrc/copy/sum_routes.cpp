@@ -57,7 +57,10 @@ bool list_columns(TensorList inputs, SymIntArrayRef routes, SymIntArrayRef sizes
     return false;
   }
   const int64_t batch = inputs[0].sizes()[0];
-  const IntArrayRef shapes = C10_AS_INTARRAYREF_SLOW(sizes), flat = C10_AS_INTARRAYREF_SLOW(routes);
+  const auto plain_sizes = c10::asIntArrayRefSlowOpt(sizes),
+             plain_routes = c10::asIntArrayRefSlowOpt(routes);
+  if (!plain_sizes || !plain_routes) return false;
+  const IntArrayRef shapes = *plain_sizes, flat = *plain_routes;
   columns.reserve(ranks.size() + flat.size());
   bool whole = true;
   for (size_t at = 0; at < shapes.size(); at += 2) {

@@ -27,7 +27,7 @@ def draw_matrices(draw):
 def select(inputs, indices):
     require_ints(*indices)
     for x, rows in zip(inputs, indices, strict=True):
-        assert ((rows >= 0) & (rows < len(x))).all()
+        assert ((rows >= 0) & (rows.long() < len(x))).all()
     return [x[rows] for x, rows in zip(inputs, indices, strict=True)]
 
 
