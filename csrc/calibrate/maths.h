@@ -6,6 +6,9 @@
 namespace embmods {
 
 template <class T>
+using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
+
+template <class T>
 struct Range {
   T low, high;
 
@@ -50,7 +53,6 @@ EMBMODS_SHARED double exp_series(double r) {
 template <class T>
 EMBMODS_SHARED T exponential(T x) {
   constexpr bool single = sizeof(T) == 4;
-  using Bits = std::conditional_t<single, uint32_t, uint64_t>;
   constexpr int mantissa_bits = single ? 23 : 52;
   // Adding this rounds to an integer, and leaves n plus the exponent's bias in the low bits.
   constexpr T rounder = static_cast<T>(single ? 0x1.8p23 + 127 : 0x1.8p52 + 1023);
@@ -61,7 +63,7 @@ EMBMODS_SHARED T exponential(T x) {
   const T rounded = x * static_cast<T>(1.4426950408889634) - static_cast<T>(0.4999) + rounder;
   const T n = rounded - rounder;
   const T r = x - n * log2_high - n * log2_low;
-  return exp_series(r) * bits_as<T>(bits_as<Bits>(rounded) << mantissa_bits);
+  return exp_series(r) * bits_as<T>(bits_as<Bits<T>>(rounded) << mantissa_bits);
 }
 
 template <class T>
@@ -175,8 +177,7 @@ EMBMODS_SHARED T bin_term(const Counts& counts, double examples, double positive
 
 template <class T>
 EMBMODS_SHARED Calibration<T> blend(const Counts& counts, T term, T p) {
-  using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
-  const bool in_use = bits_as<Bits>(term) != bits_as<Bits>(-T{0});
+  const bool in_use = bits_as<Bits<T>>(term) != bits_as<Bits<T>>(-T{0});
   const T share = in_use ? static_cast<T>(1 - counts.weight) : 1;
   return {term + share * p, derivative_at(share, p)};
 }

@@ -96,7 +96,7 @@ template <class T>
 bool calibrate(const CalibratePlan& plan, Services& services, int64_t shares,
                const std::vector<int64_t>& first_values) {
   const Examples& examples = plan.examples;
-  // With more examples than bins, working out each bin's term once pays.
+  // With more examples than half the bins, working out each bin's term once pays.
   const int64_t num_bins =
       int64_t{plan.bins.count} * (examples.has_segments ? examples.num_segments + 1 : 1);
   T* all_terms = nullptr;

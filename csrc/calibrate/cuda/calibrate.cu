@@ -27,7 +27,7 @@ struct Calibrate {
       return write<Real>(
           i, {p, derivative_at(static_cast<Real>(curve.slope(piece, place.offset)), p)});
     }
-    const Real p = sigmoid(static_cast<Real>(z));
+    const auto p = static_cast<Real>(reader.probability(z));
     const int32_t bin_id = reader.bin_id(segment, z, p);
     if (plan.bin_ids) plan.bin_ids[i] = z == z ? bin_id : -1;
     if (!plan.probabilities) return;

@@ -125,7 +125,7 @@ bool sum_block(const IndexAdd& group, const Received<EntryAt>& block, char* buff
   const auto add_to = [&](char* totals) { return add_values<T>(group, block, totals); };
   if (count >= 2 * rows && count >= kManyValues) return sum_apart<T>(group, block, buffer, table);
   if (!stream && std::is_same_v<T, Total>) {
-    write_zeros(table, size * sizeof(T), false);
+    memset(table, 0, size * sizeof(T));
     return add_to(table);
   }
   auto* const totals = reinterpret_cast<Total*>(buffer);
@@ -134,7 +134,7 @@ bool sum_block(const IndexAdd& group, const Received<EntryAt>& block, char* buff
   };
   if (count * greater<int64_t>(width * sizeof(T), kCacheLine) * kSparse >
       size * int64_t{sizeof(T)}) {
-    write_zeros(buffer, size * sizeof(Total), false);
+    memset(buffer, 0, size * sizeof(Total));
     if (!add_to(buffer)) return false;
     if constexpr (std::is_same_v<T, Total>) {
       stream_run(table, buffer, size * sizeof(T));
